@@ -1,0 +1,23 @@
+"""opwatch: a plugin-based training monitor for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from opwatch.errors import ConfigError, NonFiniteError, OpwatchError
+from opwatch.hookspec import hookimpl
+
+if TYPE_CHECKING:
+    from opwatch.bundle import load_bundle
+    from opwatch.monitor import Monitor
+
+__version__ = "0.1.0"
+__all__ = ["ConfigError", "Monitor", "NonFiniteError", "OpwatchError", "hookimpl", "load_bundle"]
+
+# These import torch, which takes seconds, so they load on first use.
+_LAZY = {"Monitor": "opwatch.monitor", "load_bundle": "opwatch.bundle"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'opwatch' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

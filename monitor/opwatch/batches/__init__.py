@@ -1,0 +1,1 @@
+"""Batches: their fields and samples, and their way from the loader to the loop."""

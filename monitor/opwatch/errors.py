@@ -1,0 +1,24 @@
+"""The exceptions that opwatch raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opwatch.events.finding import Finding
+
+
+class OpwatchError(Exception):
+    """The base of every error that opwatch raises on purpose."""
+
+
+class ConfigError(OpwatchError):
+    """The configuration is wrong, or does not fit the run that it is used for."""
+
+
+class NonFiniteError(OpwatchError):
+    """A NaN or an infinity did damage. `finding` says where it was born."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)  # in `args`, so that the error crosses process boundaries
+        self.finding = finding

@@ -1,0 +1,1 @@
+"""Event models and the log writer. Nothing here imports torch."""

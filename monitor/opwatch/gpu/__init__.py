@@ -1,0 +1,1 @@
+"""Device facts, the memory budget, and compiling and launching CuPy kernels."""

@@ -1,0 +1,79 @@
+"""The plugin contract. A plugin implements the hooks it needs and marks each with `hookimpl`.
+
+Plugins run in the order of the config. Hooks run on the training thread, except `on_op`, and
+the ops that a hook runs itself stay off the bus.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from opwatch.batches.batch import Batch
+    from opwatch.bus.op import Op
+    from opwatch.steps.step import Step
+
+hookimpl = pluggy.HookimplMarker("opwatch")
+hookspec = pluggy.HookspecMarker("opwatch")
+
+
+@hookspec
+def on_start() -> None:
+    """The monitor is attached. The script may not have built its model or process group yet."""
+
+
+@hookspec
+def on_close(error: BaseException | None) -> None:
+    """The monitor is leaving, because of `error` if there is one. A step may be unfinished."""
+
+
+@hookspec
+def wrap_batches(batches: Iterator[Batch], training: bool | None) -> Iterator[Batch] | None:
+    """`monitor.batches()` was called. Return the iterator to go on with, or None to keep it.
+
+    `training` is the caller's argument: None leaves it to be inferred.
+    """
+
+
+@hookspec
+def on_step_begin(step: Step) -> None:
+    """A step begins. A rewound step begins again, with `step.replaying` set."""
+
+
+@hookspec
+def on_batch(batch: Batch) -> None:
+    """`batch` becomes the one that the model works on. Do not change it."""
+
+
+@hookspec
+def on_op(op: Op) -> None:
+    """An op has run. Fires below autograd, and in a CUDA backward on one of autograd's threads.
+
+    Do not change the tensors, and do not keep them or `op`: that would keep activations alive.
+    """
+
+
+@hookspec
+def before_update(step: Step) -> None:
+    """The gradients of `step.optimizer` are final. Fires once for each optimizer of the step."""
+
+
+@hookspec
+def on_step_end(step: Step) -> None:
+    """A step is over, applied or skipped. Fires once, however often the step ran."""
+
+
+@hookspec
+def state_dict() -> dict[str, Any] | None:
+    """Return the state to save in a checkpoint, or to go back to when a step is undone.
+
+    It holds tensors and plain values. It may be asked for at every step; the monitor copies it.
+    """
+
+
+@hookspec
+def load_state_dict(state: dict[str, Any]) -> None:
+    """Take back what `state_dict` returned."""

@@ -1,0 +1,1 @@
+"""One-pass tensor scans: CUDA kernels beside their PyTorch reference."""

@@ -1,0 +1,1 @@
+"""Step boundaries, skipping, rewinding and agreement between ranks."""

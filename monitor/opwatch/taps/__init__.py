@@ -1,0 +1,1 @@
+"""Selectors, and the watching and replacing of the tensors that they pick."""

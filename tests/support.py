@@ -1,0 +1,20 @@
+"""Helpers that many test files share."""
+
+import json
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def _refuse_constant(name):
+    raise AssertionError(f"{name} is not strict JSON")
+
+
+def read_events(run_dir, event=None):
+    """Every event of a run folder, rank by rank, or only those named `event`."""
+    events = [
+        json.loads(line, parse_constant=_refuse_constant)
+        for path in sorted(Path(run_dir).glob("events-*.jsonl"))
+        for line in path.read_text(encoding="utf-8").splitlines()
+    ]
+    return [e for e in events if event in (None, e["event"])]
