@@ -1,0 +1,178 @@
+"""Find the fields in a nesting of containers, and put new ones in their places."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from opwatch.batches import values
+from opwatch.errors import OpwatchError
+
+
+def dotted(prefix: str, name: object) -> str:
+    return f"{prefix}.{name}" if prefix else str(name)
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """What a container holds, by name or position. None for anything else."""
+    if values.is_array(node) or isinstance(node, str):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))
+    if values.is_list(node):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = (field.name for field in dataclasses.fields(node))
+        return {name: getattr(node, name) for name in names if hasattr(node, name)}
+    return None
+
+
+def rebuild(node: Any, items: dict[Any, Any]) -> Any:
+    """A container like `node` that holds `items`."""
+    if isinstance(node, Mapping):
+        if not isinstance(node, dict):
+            return type(node)(items)  # type: ignore[call-arg]
+        if isinstance(node, defaultdict):
+            return type(node)(node.default_factory, items)
+        # A subclass may have any constructor, and may mirror its items as attributes.
+        clone = copy.copy(node)
+        for name, item in items.items():
+            clone[name] = item
+            if name in getattr(clone, "__dict__", ()):
+                vars(clone)[name] = item
+        return clone
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return tuple.__new__(type(node), items.values())
+    if isinstance(node, list | tuple | deque):
+        return type(node)(items.values())
+    if values.is_list(node):
+        return values.like(node, list(items.values()))
+    clone = copy.copy(node)  # not `replace`: __post_init__ has already run on these values
+    for name, item in items.items():
+        object.__setattr__(clone, name, item)
+    return clone
+
+
+def substitute(node: Any, old: Mapping[str, Any], new: Mapping[str, Any], key: str = "") -> Any:
+    """`node`, whose fields are `old`, with those of `new` in their places."""
+    if key in old and old[key] is node:
+        return new.get(key, node)
+    items = children(node)
+    if items is None:
+        return new.get(key, node)
+    return rebuild(
+        node, {name: substitute(item, old, new, dotted(key, name)) for name, item in items.items()}
+    )
+
+
+class FieldFinder:
+    """Flattens batches into dotted keys.
+
+    A list may hold fields (`[images, labels]`) or one item for each sample (`[text, text]`), and
+    only the sizes tell which. Where they fit both readings, the last clear one at that key holds.
+    """
+
+    def __init__(self, named: Iterable[str], unsized: Iterable[str]) -> None:
+        """`named` keys are known to be fields. The length of an `unsized` one is no batch size."""
+        self._unsized = frozenset(unsized)
+        self._named = frozenset(named)
+        self._holds_samples: dict[str, bool] = {}
+
+    def fields(self, data: Any, size: int | None = None) -> dict[str, Any]:
+        if not values.is_array(data) and children(data) is None:
+            return {}
+        found: dict[str, Any] = {}
+        for key, value in self._flatten(data, "", size):
+            if key in found:
+                raise OpwatchError(f"two fields of the batch have the key {key!r}")
+            found[key] = value
+        return found
+
+    def _flatten(self, node: Any, key: str, size: int | None) -> Iterator[tuple[str, Any]]:
+        nodes = list(self._descend(node, key))
+        readings = {k: self._readings(v, k) for k, v in nodes if values.is_list(v)}
+        if size is None and readings:
+            size = self._size(nodes, readings)
+        for k, value in nodes:
+            if k in readings and not self._decide(value, k, readings[k], size):
+                for index, item in enumerate(value):
+                    yield from self._flatten(item, dotted(k, index), size)
+            else:
+                yield k, value
+
+    def _descend(self, node: Any, key: str) -> Iterator[tuple[str, Any]]:
+        """The leaves under `node`, and the lists that may hold samples."""
+        items = (
+            None if values.is_list(node) and self._may_hold_samples(node, key) else children(node)
+        )
+        if items is None:
+            yield key, node
+        else:
+            for name, item in items.items():
+                yield from self._descend(item, dotted(key, name))
+
+    def _may_hold_samples(self, node: Any, key: str) -> bool:
+        if key in self._named or not any(map(_is_compound, node)):
+            return True
+        if any(name.startswith(f"{key}.") for name in self._named):
+            return False
+        if not key and (self._named or isinstance(node, tuple)):
+            return False
+        return len({_kind(item) for item in node if item is not None}) == 1
+
+    def _readings(self, node: Any, key: str) -> int | None:
+        """The batch size if the items of `node` are fields, or None if they cannot be."""
+        if key in self._named or not any(map(_is_compound, node)):
+            return None
+        sizes = {values.count(leaf) for item in node for leaf in _leaves(item)}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def _size(self, nodes: list[tuple[str, Any]], readings: dict[str, int | None]) -> int | None:
+        options = []
+        for key, value in nodes:
+            if key not in self._unsized and (size := values.count(value)) is not None:
+                options.append({size, readings.get(key)} - {None})
+        common = set.intersection(*options) if options else set()
+        if len(common) == 1:
+            return common.pop()
+        return next((sizes.pop() for sizes in options if len(sizes) == 1), None)
+
+    def _decide(self, node: Any, key: str, inner: int | None, size: int | None) -> bool:
+        """Whether the list `node` holds samples."""
+        if inner is None or (size is not None and (len(node) == size) != (inner == size)):
+            holds_samples = inner is None or len(node) == size
+            if node:
+                self._holds_samples[key] = holds_samples
+            return holds_samples
+        if key in self._holds_samples:
+            return self._holds_samples[key]
+        if not key or isinstance(node, tuple):
+            return False
+        return len(node) in (1, size) or not any(map(values.is_array, _leaves(node)))
+
+
+def _is_compound(item: Any) -> bool:
+    return not isinstance(item, str | int | float) and (
+        values.count(item) is not None or children(item) is not None
+    )
+
+
+def _kind(item: Any) -> object:
+    """What the samples of one list have in common."""
+    if isinstance(item, Mapping):
+        return frozenset(item)
+    return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
+
+
+def _leaves(node: Any) -> Iterator[Any]:
+    items = children(node)
+    if items is None or (values.is_list(node) and not any(map(_is_compound, node))):
+        yield node
+    else:
+        for item in items.values():
+            yield from _leaves(item)
