@@ -15,3 +15,8 @@ no_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
 
 # A context in which `torch.func` transforms do not wrap new tensors.
 no_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -1,0 +1,43 @@
+"""The tree that files, dicts and overrides all become before they are validated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opwatch.config.mistakes import Mistakes, Place
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
+TOO_MANY = f"the config has more than {MAX_NODES:,} nodes"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: Any  # a dict of nodes, a list of nodes, or a leaf
+    place: Place | None = None
+    text: str | None = None  # a leaf as it was typed, since `1.10` may turn out to be a name
+    key_place: Place | None = None
+
+
+def from_python(config: Mapping[str, Any], mistakes: Mistakes) -> Node:
+    nodes = 0
+
+    def convert(value: Any, depth: int) -> Node:
+        nonlocal nodes
+        nodes += 1
+        if nodes > MAX_NODES:
+            mistakes.stop(None, TOO_MANY)
+        if not isinstance(value, Mapping | list | tuple):
+            return Node(value, text=str(value) if isinstance(value, int | str) else None)
+        if depth > MAX_DEPTH:
+            mistakes.stop(None, TOO_DEEP)
+        if isinstance(value, Mapping):
+            nodes += len(value)
+            return Node({str(key): convert(item, depth + 1) for key, item in value.items()})
+        return Node([convert(item, depth + 1) for item in value])
+
+    return convert(config, 1)

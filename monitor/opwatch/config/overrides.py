@@ -1,0 +1,42 @@
+"""`--set a.b=c`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opwatch.config.mistakes import Mistakes, Place
+from opwatch.config.nodes import MAX_DEPTH, TOO_DEEP, Node
+from opwatch.config.reader import read_yaml
+from opwatch.text import shorten
+
+
+def apply_override(root: Node, override: str, mistakes: Mistakes) -> Node:
+    """A new tree, since an alias may share the old one's nodes with another key."""
+    place = Place(f"--set {shorten(override)}")
+    path, equals, text = override.partition("=")
+    parts = path.strip().split(".")
+    if not equals or not all(parts):
+        mistakes.add(place, (), "write KEY=VALUE, like plugins.nan_check.action=warn")
+        return root
+    if len(parts) > MAX_DEPTH:
+        mistakes.stop(place, TOO_DEEP)
+    if text.startswith("*"):  # a glob: there is no anchor that it could be an alias of
+        value = Node(text, place, text)
+    else:
+        value = read_yaml(text.encode(errors="surrogateescape"), lambda _: place, mistakes)
+
+    def put(node: Node, rest: list[str]) -> Node:
+        if not rest:
+            return replace(value, place=place, key_place=place)
+        if node.value is not None and not isinstance(node.value, dict):
+            holder = ".".join(parts[: -len(rest)]) or "the config"
+            mistakes.add(place, (), f"{holder} is not a mapping, so it has no key {rest[0]!r}")
+            return node
+        children = node.value or {}
+        # A key that exists may have dots of its own, like the batch key `inputs.ids`.
+        taken = next((n for n in range(len(rest), 1, -1) if ".".join(rest[:n]) in children), 1)
+        key = ".".join(rest[:taken])
+        child = children.get(key, Node(None, place, key_place=place))
+        return replace(node, value=children | {key: put(child, rest[taken:])})
+
+    return put(root, parts)

@@ -1,0 +1,201 @@
+"""Builds the tree from the events of PyYAML's safe loader, within the limits.
+
+PyYAML's own constructor keeps no lines, lets a repeated key win silently, and follows YAML 1.1,
+where `1e-4` is text, `010` is 8 and `1:30` is 90.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opwatch.config.mistakes import Keys, Mistakes, Place
+from opwatch.config.nodes import MAX_BYTES, MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_MANY, Node
+
+_SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_DIGITS = r"[0-9](?:_?[0-9]){0,99}"
+_SCALARS: list[tuple[str, str, Callable[[str], Any]]] = [
+    ("null", r"|~|null", lambda _: None),
+    ("bool", r"true|yes|on", lambda _: True),
+    ("bool", r"false|no|off", lambda _: False),
+    ("int", rf"[-+]?{_DIGITS}", int),
+    ("int", r"0x[0-9a-f]{1,99}|0o[0-7]{1,99}", lambda text: int(text, 0)),
+    ("float", rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]+)?", float),
+    ("float", r"[-+]?\.inf|\.nan", lambda text: float(text.replace(".", ""))),
+]
+_SCALAR = re.compile("|".join(f"({form})" for _, form, _ in _SCALARS), re.IGNORECASE | re.ASCII)
+_QUOTE_GLOBS = 'a value that starts with * needs quotes, like "*.weight"'
+
+
+def read_file(path: Path, mistakes: Mistakes) -> Node:
+    name = str(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        mistakes.stop(Place(name), f"cannot read the config: {getattr(error, 'strerror', error)}")
+    if len(data) > MAX_BYTES:
+        mistakes.stop(Place(name), "the config is larger than 1 MiB")
+    # For quoting only. The parser decodes the bytes itself.
+    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode("utf-8-sig", "replace"))
+    if b"\0" in data:
+        lines = []
+
+    def locate(line: int) -> Place:
+        return Place(name, line + 1, lines[line] if line < len(lines) else "")
+
+    return read_yaml(data, locate, mistakes)
+
+
+def read_yaml(data: bytes, locate: Callable[[int], Place], mistakes: Mistakes) -> Node:
+    """`locate` turns a line number, from 0, into a place."""
+    try:
+        return _Builder(yaml.parse(data, _SafeLoader), locate, mistakes).document()
+    except yaml.MarkedYAMLError as error:
+        mistakes.stop(*_explain_syntax(error, locate))
+    except yaml.reader.ReaderError as error:
+        place = locate(data.count(b"\n", 0, error.position))
+        mistakes.stop(place, f"{error.reason}; save the config as plain UTF-8 text")
+
+
+def _explain_syntax(
+    error: yaml.MarkedYAMLError, locate: Callable[[int], Place]
+) -> tuple[Place, str]:
+    place = locate(error.problem_mark.line if error.problem_mark else 0)
+    problem = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark and (start := locate(error.context_mark.line)) != place:
+        if place.text.strip() and "simple key" not in error.context:
+            problem += f", {error.context} from line {start.line}"
+        else:  # the parser only noticed later
+            place, problem = start, f"{problem}, {error.context}"
+    if "alias" in (error.context or ""):
+        problem += f"; {_QUOTE_GLOBS}"
+    elif re.match(r" *\t", place.text):
+        problem += "; indent with spaces, not tabs"
+    elif "escape" in problem or "hexdecimal" in problem:
+        problem += "; put a value with backslashes in single quotes"
+    elif "mapping values" in problem:
+        problem += "; check the indentation, and that each key above has a colon and a space"
+    return place, problem
+
+
+@dataclass(frozen=True)
+class _Anchored:
+    node: Node
+    size: int
+    height: int
+
+
+class _Builder:
+    def __init__(
+        self, events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes
+    ) -> None:
+        self._events, self._locate, self._mistakes = events, locate, mistakes
+        self._anchors: dict[str, _Anchored | None] = {}  # None while the node is being read
+        self._nodes = self._deepest = 0
+
+    def document(self) -> Node:
+        root = Node(None)
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, ())
+                if root.value is None:
+                    root = node
+                elif node.value is not None:
+                    self._mistakes.add(node.place, (), "a second YAML document; a config has one")
+        return root
+
+    def _node(self, event: Any, keys: Keys) -> Node:
+        place = self._locate(event.start_mark.line)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), place, keys)
+        if event.anchor is None:
+            return self._content(event, place, keys)
+        self._anchors[event.anchor] = None
+        nodes, deepest, self._deepest = self._nodes, self._deepest, len(keys)
+        node = self._content(event, place, keys)
+        self._anchors[event.anchor] = _Anchored(
+            node, self._nodes - nodes, self._deepest - len(keys)
+        )
+        self._deepest = max(deepest, self._deepest)
+        return node
+
+    def _alias(self, name: str, place: Place, keys: Keys) -> Node:
+        if name not in self._anchors:
+            self._mistakes.stop(place, f"the alias *{name} has no anchor; {_QUOTE_GLOBS}")
+        anchored = self._anchors[name]
+        if anchored is None:
+            self._mistakes.stop(
+                place, f"the alias *{name} contains itself, so its depth has no end"
+            )
+        self._count(anchored.size, len(keys) + anchored.height, place)
+        return anchored.node
+
+    def _count(self, nodes: int, depth: int, place: Place) -> None:
+        self._nodes += nodes
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            self._mistakes.stop(place, TOO_DEEP)
+        if self._nodes > MAX_NODES:
+            self._mistakes.stop(place, f"{TOO_MANY}, with its aliases expanded")
+
+    def _content(self, event: Any, place: Place, keys: Keys) -> Node:
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(1, len(keys), place)
+            return self._scalar(event, place, keys)
+        self._count(1, len(keys) + 1, place)
+        if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
+            self._refuse_tag(event.tag, place, keys)
+        if isinstance(event, yaml.MappingStartEvent):
+            return Node(self._mapping(keys), place)
+        items: list[Node] = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._node(event, (*keys, len(items))))
+        return Node(items, place)
+
+    def _scalar(self, event: Any, place: Place, keys: Keys) -> Node:
+        text = event.value
+        if event.tag in ("!", f"{_TAG}str") or (event.tag is None and event.style):
+            return Node(text, place, text)
+        if (match := _SCALAR.fullmatch(text)) and match.lastindex:
+            tag, _, convert = _SCALARS[match.lastindex - 1]
+            if event.tag in (None, _TAG + tag) or (tag, event.tag) == ("int", f"{_TAG}float"):
+                return Node(convert(text), place, text)
+        if event.tag is not None:
+            self._refuse_tag(event.tag, place, keys)
+        return Node(text, place, text)
+
+    def _refuse_tag(self, tag: str, place: Place, keys: Keys) -> None:
+        problem = f"the YAML tag {tag.replace(_TAG, '!!')} is not allowed here"
+        self._mistakes.add(place, keys, f"{problem}; a value that starts with ! needs quotes")
+
+    def _mapping(self, keys: Keys) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key = self._node(event, (*keys, "?"))
+            value = self._node(next(self._events), (*keys, key.text or ""))
+            if key.text is None:
+                self._mistakes.add(key.place, keys, "a key must be a name")
+            elif key.text in own:
+                first = own[key.text].key_place
+                where = f"; it is also on line {first.line}" if first and first.line else ""
+                self._mistakes.add(key.place, keys, f"duplicate key {key.text!r}{where}")
+            else:
+                own[key.text] = replace(value, key_place=key.place)
+        return self._merged(own.pop("<<"), keys) | own if "<<" in own else own
+
+    def _merged(self, sources: Node, keys: Keys) -> dict[str, Node]:
+        merged: dict[str, Node] = {}
+        for source in sources.value if isinstance(sources.value, list) else [sources]:
+            if isinstance(source.value, dict):
+                for key, node in source.value.items():
+                    merged.setdefault(key, node)
+            else:
+                self._mistakes.add(sources.key_place, keys, "<< merges mappings only")
+        return merged
