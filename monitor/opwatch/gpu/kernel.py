@@ -38,8 +38,10 @@ def import_cupy() -> Any:
 def _module(source: str, device: int) -> Any:
     cupy = import_cupy()
     with cupy.cuda.Device(device):
-        module = cupy.RawModule(code=source, options=COMPILE_OPTIONS)
-        module.compile()
+        # Not `RawModule`: it always adds -ftz=true, which reads a subnormal float32 as zero.
+        binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, COMPILE_OPTIONS)
+        module = cupy.cuda.Module()
+        module.load(binary)
     return module
 
 
@@ -86,7 +88,7 @@ class Kernel:
             cupy.cuda.runtime.setDevice(device)  # binds the primary context to this thread
             function = _module(self._source, device).get_function(self._name)
             context = cupy.cuda.driver.ctxGetCurrent()
-        self._loaded[device] = cupy.cuda.driver, context, function.kernel.ptr, function
+        self._loaded[device] = cupy.cuda.driver, context, function.ptr, function
         return self._loaded[device]
 
 
