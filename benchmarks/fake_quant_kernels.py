@@ -1,0 +1,95 @@
+"""Time the quantizer on one large tensor, beside a copy, a scan and torch.ao.
+
+python benchmarks/fake_quant_kernels.py [--mib 1024]
+"""
+
+import argparse
+import statistics
+import warnings
+from functools import partial
+
+import torch
+from torch.ao import quantization as ao
+
+from opwatch_plugins.fake_quant import FakeQuantizer
+
+AVERAGE = {"observer": "moving_average_abs_max"}
+# Each is a name, the options, and whether the scale is observed at every call.
+CASES = [
+    ("int8, per tensor", AVERAGE, False),
+    ("int8, per row", {**AVERAGE, "axis": 0}, False),
+    ("int8, per column", {**AVERAGE, "axis": 1}, False),
+    ("int4, groups of 128", {"bits": 4, "group_size": 128}, False),
+    ("fp8_e4m3, per tensor", {**AVERAGE, "format": "fp8_e4m3"}, False),
+    ("mxfp8", {"format": "mxfp8"}, False),
+    ("mxfp4", {"format": "mxfp4"}, False),
+    ("mxfp4, down columns", {"format": "mxfp4", "axis": 0}, False),
+    ("nvfp4", {"format": "nvfp4"}, False),
+    ("nvfp4, down columns", {"format": "nvfp4", "axis": 0}, False),
+    ("int8, per tensor", AVERAGE, True),
+    ("int8, sliding window", {"observer": "range_abs_max"}, True),
+    ("int8, per row", {**AVERAGE, "axis": 0}, True),
+    ("int8, per column", {**AVERAGE, "axis": 1}, True),
+    ("int4, groups of 32", {"bits": 4, "group_size": 32}, True),
+    ("fp8_e4m3, per tensor", {**AVERAGE, "format": "fp8_e4m3"}, True),
+    ("nvfp4", {"format": "nvfp4"}, True),
+]
+
+
+def milliseconds(function, rounds=5, calls=5):
+    """The median over rounds of back-to-back calls, by CUDA events."""
+    times = []
+    for _ in range(rounds):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        function()  # keeps the GPU busy while the first timed call is launched
+        start.record()
+        for _ in range(calls):
+            function()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / calls)
+    return statistics.median(times)
+
+
+def contenders(x):
+    for name, options, observing in CASES:
+        quantizer = FakeQuantizer(**options)
+        quantizer(x)
+        yield name, quantizer.train(observing), observing
+    symmetric = {"dtype": torch.qint8, "qscheme": torch.per_tensor_symmetric}
+    for kind in (ao.FakeQuantize, ao.FusedMovingAvgObsFakeQuantize):
+        for observing in (False, True):
+            quantizer = kind(quant_min=-127, quant_max=127, **symmetric).cuda()
+            if kind is ao.FusedMovingAvgObsFakeQuantize:
+                quantizer.activation_post_process.to(x.dtype)  # it refuses mixed dtypes
+            quantizer(x)
+            quantizer.enable_observer(observing)
+            yield f"torch.ao {kind.__name__}", quantizer, observing
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=1024)
+    size = parser.parse_args().mib << 20
+    warnings.simplefilter("ignore", DeprecationWarning)
+    table = {}
+    for dtype in (torch.float32, torch.bfloat16):
+        normal = torch.randn(size // dtype.itemsize // 8192, 8192, dtype=dtype, device="cuda")
+        for label, x in (("normal", normal), ("ReLU", normal.relu())):
+            copy, scan = milliseconds(x.clone), milliseconds(x.sum)
+            print(f"{dtype}, {label}: a copy takes {copy:.3f} ms, a scan (sum) {scan:.3f} ms")
+            for name, quantizer, observing in contenders(x):
+                ratio = milliseconds(partial(quantizer, x)) / (copy + scan * observing)
+                table.setdefault((observing, name), []).append(f"{ratio:.2f}")
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for observing, title in ((False, "Time / a copy"), (True, "Time / (a scan + a copy)")):
+        print(
+            f"\n| {title} | float32 | after ReLU | bfloat16 | after ReLU |\n|---|---|---|---|---|"
+        )
+        for (observes, name), ratios in table.items():
+            if observes == observing:
+                print(f"| {name} | {' | '.join(ratios)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""One use of a quantizer: find the scales, quantize, and let the gradient through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwatch_plugins.fake_quant import kernels, reference
+from opwatch_plugins.fake_quant.scheme import QuantizerError, Scheme, Tiling
+
+MAX_WINDOW_BYTES = 1 << 30
+_WHOLE_NUMBER_BITS = {torch.bfloat16: 9, torch.float16: 12, torch.float32: 25, torch.float64: 54}
+
+
+class Source(Enum):
+    """Where the scales come from."""
+
+    OBSERVER = auto()  # update the observer with this tensor
+    FROZEN = auto()  # the observer as it stands or, if it has seen nothing, the tensor
+    TENSOR = auto()  # the tensor's own largest magnitudes
+
+
+@dataclass(slots=True)
+class Call:
+    """Fill in the fields, `run` it, then read `state` and `scales` back.
+
+    The state is float32 of shape (scheme.state_rows, *scales), held as int32 so that casting a
+    model to half precision leaves it alone.
+    """
+
+    scheme: Scheme
+    source: Source
+    state: Tensor | None = None
+    scales: Tensor | None = None  # if given, they overrule `source`
+    share: Callable[[Tensor], object] | None = None  # raises peaks to those of other ranks
+    tally: Tensor | None = None
+    unclipped: Tensor | None = None
+
+    def run(self, x: Tensor) -> Tensor:
+        """The quantized tensor."""
+        result: Tensor = _StraightThrough.apply(x, self)
+        return result
+
+    def look(self, x: Tensor) -> None:
+        """Update the observer and the tally as `run` would, without making a result."""
+        self.compute(x.detach(), wants_result=False)
+
+    def compute(self, x: Tensor, *, wants_result: bool = True, wants_mask: bool = False) -> Tensor:
+        """Quantize outside autograd."""
+        scheme = self.scheme
+        dense = prepared(x, scheme)
+        tiling, shape = scheme.tile(dense.shape, dense.stride())
+        backend = kernels if x.is_cuda else reference
+        scales, state_to_fill = self._find_scales(backend, dense, tiling, shape)
+        out = None
+        if wants_result:
+            out = torch.empty_like(dense) if dense is x else dense
+        if wants_mask:
+            self.unclipped = torch.empty_like(dense, dtype=torch.bool)
+        if tiling.elements and (
+            wants_result or self.tally is not None or state_to_fill is not None
+        ):
+            backend.quantize(
+                dense,
+                tiling,
+                scheme,
+                scales,
+                out=out,
+                state=state_to_fill,
+                unclipped=self.unclipped,
+                tally=self.tally,
+            )
+        if out is None:
+            return x
+        return out.double() if x.dtype == torch.float64 else out
+
+    def _find_scales(
+        self, backend: ModuleType, x: Tensor, tiling: Tiling, shape: tuple[int, ...]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The scales, or None to find them while quantizing; and the state that then takes them."""
+        scheme = self.scheme
+        if scheme.microscaled or not (tiling.elements or (self.share and tiling.scales)):
+            return None, None
+        if scheme.blocked:
+            tiling, shape = tiling.whole(), ()
+        if self.scales is not None and self.scales.numel() == tiling.scales:
+            return self.scales, None
+        state = None if self.source is Source.TENSOR else self._state_for(shape, x.device)
+        if self.source is Source.FROZEN and state is not None:
+            return state[0].view(torch.float32), None
+        if tiling.grouped and (state is None or scheme.observer == "abs_max") and not self.share:
+            return None, state
+        if tiling.elements:
+            peaks = backend.measure(x, tiling)
+        else:
+            peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
+        if self.share:
+            self.share(peaks)
+        self.scales = backend.observe(peaks, state, scheme)
+        return self.scales, None
+
+    def _state_for(self, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
+        state, scheme = self.state, self.scheme
+        if state is not None and state.shape[1:] == shape:
+            if state.device != device:
+                with torch.inference_mode(False):
+                    self.state = state.to(device)
+            return self.state
+        if state is not None and scheme.observer != "abs_max":
+            raise QuantizerError(
+                f"{scheme.observer} has scales of shape {list(state.shape[1:])}, but this tensor "
+                f"needs {list(shape)}: choose an axis whose length is fixed, or abs_max"
+            )
+        if self.source is Source.FROZEN:
+            return None
+        size = 4 * scheme.window * math.prod(shape)
+        if scheme.observer == "range_abs_max" and size > MAX_WINDOW_BYTES:
+            raise QuantizerError(
+                f"a window of {scheme.window} for each of {math.prod(shape)} scales takes "
+                f"{size / 2**30:.1f} GiB, and the limit is 1 GiB: shorten the window"
+            )
+        with torch.inference_mode(False):  # the state outlives the mode of its first call
+            self.state = torch.zeros((scheme.state_rows, *shape), dtype=torch.int32, device=device)
+        return self.state
+
+
+def prepared(x: Tensor, scheme: Scheme) -> Tensor:
+    """`x` if the kernels can read it as it is, or else a copy that may be overwritten."""
+    if x.dtype not in _WHOLE_NUMBER_BITS:
+        raise QuantizerError(f"only float16, bfloat16, float32 and float64 work, not {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise QuantizerError("sparse and nested tensors are not supported")
+    if hasattr(x, "to_local"):
+        raise QuantizerError("a DTensor, as tensor parallelism makes, is not supported")
+    order = torch.preserve_format if scheme.group is None else torch.contiguous_format
+    if x.dtype == torch.float64:
+        limit = reference.FLOAT_MAX
+        return x.clamp(-limit, limit).where(x.isfinite(), x).to(torch.float32, memory_format=order)
+    if not scheme.dequantize and scheme.bits > _WHOLE_NUMBER_BITS[x.dtype]:
+        return x.to(torch.float32, memory_format=order)
+    if not x.is_neg() and (x.is_contiguous() or (scheme.group is None and _is_dense(x))):
+        return x
+    return x.clone(memory_format=order)
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Whether `x` is contiguous in some order of its axes, as a channels-last tensor is."""
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Call) -> Tensor:
+        ctx.masked = call.scheme.zero_clipped_grad and x.requires_grad
+        result = call.compute(x, wants_mask=ctx.masked)
+        if ctx.masked:
+            ctx.save_for_backward(call.unclipped)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # A product, so that a gradient that overflowed still shows.
+        return (gradient * ctx.saved_tensors[0] if ctx.masked else gradient), None

@@ -1,0 +1,409 @@
+// Measures and quantizes a dense tensor. Mirrors `measure` and `quantize` in reference.py.
+// kernels.py picks a variant by defining these names.
+#ifndef DTYPE
+#define DTYPE BFLOAT16
+#define PACK 8           // elements in one load: 16 bytes' worth, or 1
+#define LAYOUT CHANNELS
+#define FORMAT INT
+#define HALF_AWAY true
+#define OWN_SCALES 0     // nonzero: groups are scaled by their own values; their length in packs
+#define OUTPUT VALUES
+#define MASK true
+#define TALLY true
+#endif
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+enum Dtype { FLOAT32, FLOAT16, BFLOAT16 };
+// Under TENSOR, CHANNELS and GROUPS, a run of adjacent packs shares a scale. Under COLUMNS,
+// adjacent elements have different scales, which hold for all the rows of a slab. STACKS are
+// COLUMNS so short that one thread can hold them.
+enum Layout { TENSOR, CHANNELS, GROUPS, COLUMNS, STACKS };
+enum Format { INT, FP8_E4M3, FP8_E5M2, MXFP8, MXFP4, NVFP4 };
+enum Output { NOTHING, VALUES, LEVELS };
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;
+constexpr int DEPTH = 4;  // loads that each thread has in flight
+constexpr float FLOAT_MAX = 3.402823466e38f;
+constexpr float DTYPE_MAX = DTYPE == FLOAT32 ? FLOAT_MAX : DTYPE == FLOAT16 ? 65504.0f : 0x1.fep127f;
+constexpr int GROUP_PACKS = OWN_SCALES ? OWN_SCALES : 1;
+constexpr bool BLOCKED = FORMAT == MXFP8 || FORMAT == MXFP4 || FORMAT == NVFP4;
+
+struct Divisor {
+  u64 value, inverse;  // inverse = (2^64 - 1) / value
+  __device__ u64 quotient(u64 n) const {
+    const u64 estimate = __umul64hi(n, inverse);
+    return estimate + (n - estimate * value >= value);
+  }
+};
+
+struct Job {
+  const void* x;
+  void* out;  // may be x
+  unsigned char* unclipped;
+  const float* scales;
+  int* peaks;
+  float* state;
+  double* tally;
+  float lowest, highest, inverse_highest, lowest_ratio;  // two parameter words
+  i64 packs;
+  Divisor run, count;              // packs in a run; scales (under COLUMNS, in a slab)
+  i64 width, rows, chunk, chunks;  // COLUMNS: packs in a row; rows in a slab and in a block
+};
+
+// ---- Loading and storing
+
+constexpr int WORDS = PACK > 1 ? 4 : 1;
+struct alignas(4 * WORDS) Pack { unsigned words[WORDS]; };
+
+// What lies outside the tensor reads as NaN, which no maximum takes.
+__device__ Pack load(const Job& job, i64 index, bool inside) {
+  Pack pack;
+  for (unsigned& word : pack.words) word = ~0u;
+  if (!inside) return pack;
+  if constexpr (PACK > 1) pack = ((const Pack*)job.x)[index];
+  else if constexpr (DTYPE == FLOAT32) pack.words[0] = ((const unsigned*)job.x)[index];
+  else pack.words[0] = ((const unsigned short*)job.x)[index];
+  return pack;
+}
+
+__device__ float widen(unsigned word, bool upper) {
+  if constexpr (DTYPE == BFLOAT16) return __uint_as_float(upper ? word & 0xffff0000u : word << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(upper ? word >> 16 : word)));
+  return value;
+}
+
+__device__ float element(const Pack& pack, int k) {
+  return DTYPE == FLOAT32 ? __uint_as_float(pack.words[k]) : widen(pack.words[k / 2], k % 2);
+}
+
+__device__ unsigned narrow_one(float value) {
+  const unsigned bits = __float_as_uint(value);
+  if constexpr (DTYPE == BFLOAT16) return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+__device__ unsigned narrow(float lower, float upper) {
+#if __CUDA_ARCH__ >= 800
+  unsigned word;
+  if constexpr (DTYPE == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(upper), "f"(lower));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(upper), "f"(lower));
+  return word;
+#else
+  return narrow_one(lower) | narrow_one(upper) << 16;
+#endif
+}
+
+__device__ void store(const Job& job, i64 index, const float* values) {
+  if constexpr (PACK > 1) {
+    Pack pack;
+    for (int k = 0; k < WORDS; ++k)
+      pack.words[k] = DTYPE == FLOAT32 ? __float_as_uint(values[k]) : narrow(values[2 * k], values[2 * k + 1]);
+    ((Pack*)job.out)[index] = pack;
+  } else if constexpr (DTYPE == FLOAT32) ((float*)job.out)[index] = values[0];
+  else ((unsigned short*)job.out)[index] = narrow(values[0], 0.0f);
+}
+
+// ---- Arithmetic
+
+// `largest` starts at -1. Adding x * 0 turns an infinity into NaN, which fmaxf passes over.
+__device__ float larger_finite(float largest, float x) { return fmaxf(largest, fabsf(fmaf(x, 0.0f, x))); }
+
+__device__ float largest_finite(float largest, const Pack& pack) {
+  for (int k = 0; k < PACK; ++k) largest = larger_finite(largest, element(pack, k));
+  return largest;
+}
+
+__device__ float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+__device__ float power_of_two(float x) { return __int_as_float(__float_as_int(x) & 0x7f800000); }
+
+__device__ float nearest(float magnitude, int mantissa_bits, float smallest_normal) {
+  const float binade = fmaxf(power_of_two(magnitude), smallest_normal), lift = 1 << (23 - mantissa_bits);
+  return fmaf(binade, -lift, fmaf(binade, lift, magnitude));
+}
+
+struct Grid { float multiplier, step, shift, threshold; };
+
+__device__ Grid grid_of(const Job& job, float scale) {
+  const float highest = job.highest;
+  if constexpr (FORMAT == INT) {
+    const float multiplier = highest * (1.0f / (scale <= 1e-30f ? scale + 1e-6f : scale));
+    return {HALF_AWAY && scale == 0.0f ? 0.0f : multiplier, scale * (scale > 1.0f ? 0x1p-64f : 0x1p64f),
+            scale > 1.0f ? 0x1p64f : 0x1p-64f, scale};
+  } else if constexpr (FORMAT == NVFP4) {
+    const float unit = fmaxf(job.scales[0] / (6.0f * 448.0f), 0x1p-120f);
+    // Division is slow on zeros, and an empty block gets the smallest scale either way.
+    const float ratio = (scale > 0.0f ? scale : unit * 0x1p-5f) / 6.0f / unit;
+    const float block = nearest(clamp(ratio, 0x1p-6f, 448.0f), 3, 0x1p-6f), step = unit * block;
+    return {1.0f / unit / block, step, 1.0f, fminf(step * 6.0f, FLOAT_MAX)};
+  } else if constexpr (BLOCKED) {
+    const int exponent = max((__float_as_int(scale) >> 23) - (FORMAT == MXFP8 ? 8 : 2), 0);
+    const float step = fmaxf(__int_as_float(exponent << 23), 0x1p-127f);
+    return {__int_as_float((254 - exponent) << 23), step, 1.0f, step * highest};
+  } else {
+    return {fminf(highest / scale, FLOAT_MAX), scale / highest, 1.0f, scale};
+  }
+}
+
+// The grid of a group whose largest finite magnitude is `largest`. One thread keeps the scale.
+__device__ Grid own_grid(const Job& job, float largest, bool keeper, i64 index) {
+  if (!BLOCKED && job.state && keeper && largest >= 0.0f) job.state[index] = largest;
+  return grid_of(job, fmaxf(largest, 0.0f));
+}
+
+__device__ float round_to_level(const Job& job, float scaled) {
+  if constexpr (FORMAT == INT) {
+    const float clamped = clamp(scaled, job.lowest, job.highest);
+    return HALF_AWAY ? truncf(clamped + copysignf(0x1.fffffep-2f, clamped)) : rintf(clamped);
+  }
+  const float magnitude = fminf(fabsf(scaled), job.highest);
+  if constexpr (FORMAT == FP8_E5M2) return copysignf(nearest(magnitude, 2, 0x1p-14f), scaled);
+  if constexpr (FORMAT == FP8_E4M3 || FORMAT == MXFP8) return copysignf(nearest(magnitude, 3, 0x1p-6f), scaled);
+  return copysignf(nearest(magnitude, 1, 1.0f), scaled);
+}
+
+__device__ float restore(const Job& job, const Grid& grid, float level) {
+  float value = level * grid.step;
+  if constexpr (FORMAT == INT) {
+    // One correction makes this the exact quotient, for every divisor 2^k - 1 up to 32767.
+    const float highest = job.highest, inverse = job.inverse_highest, estimate = value * inverse;
+    value = fmaf(-fmaf(highest, estimate, -value), inverse, estimate) * grid.shift;
+  }
+  // An MX value never leaves the binade of its block's largest element.
+  return FORMAT == MXFP8 || FORMAT == MXFP4 ? value : clamp(value, -DTYPE_MAX, DTYPE_MAX);
+}
+
+// See stats.py for the order of a tally.
+struct Tally {
+  double signal = 0, noise = 0;
+  unsigned finite = 0, clipped = 0, flushed = 0;
+  float largest = 0, smallest = FLOAT_MAX;
+
+  __device__ void add(float x, float restored, bool was_clipped) {
+    if constexpr (DTYPE != FLOAT32) restored = widen(narrow(restored, 0.0f), false);
+    const double value = x, error = x - restored;
+    signal = fma(value, value, signal), noise = fma(error, error, noise);
+    finite += 1, clipped += was_clipped, flushed += restored == 0.0f && x != 0.0f;
+  }
+
+  __device__ void publish(double* tally) const {
+    __shared__ double warps[WARPS][7];
+    const double own[7] = {signal, noise, (double)finite, (double)clipped, (double)flushed, largest, smallest};
+    auto join = [](int k, double a, double b) { return k < 5 ? a + b : k == 5 ? fmax(a, b) : fmin(a, b); };
+    for (int k = 0; k < 7; ++k) {
+      double total = own[k];
+      for (int step = 16; step; step /= 2) total = join(k, total, __shfl_xor_sync(~0u, total, step));
+      if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32][k] = total;
+    }
+    __syncthreads();
+    const int k = threadIdx.x;
+    if (k >= 7) return;
+    double total = warps[0][k];
+    for (int warp = 1; warp < WARPS; ++warp) total = join(k, total, warps[warp][k]);
+    if (k < 5) atomicAdd(tally + k, total);
+    else if (k == 5) atomicMax((i64*)tally + k, __double_as_longlong(total));
+    else atomicMin((i64*)tally + k, __double_as_longlong(total));
+  }
+};
+
+// `grids` has one grid for the pack or, under COLUMNS and STACKS, one for each element.
+__device__ void quantize_pack(const Job& job, i64 index, const Pack& pack, const Grid* grids, Tally& tally) {
+  float results[PACK];
+  u64 unclipped = 0;
+#pragma unroll
+  for (int k = 0; k < PACK; ++k) {
+    const Grid& grid = grids[LAYOUT == COLUMNS || LAYOUT == STACKS ? k : 0];
+    const float x = element(pack, k), scaled = x * grid.multiplier;
+    const float level = round_to_level(job, scaled), restored = restore(job, grid, level);
+    const bool finite = fabsf(x) <= FLOAT_MAX;
+    const bool clipped = BLOCKED ? fabsf(scaled) > job.highest
+                                 : x > grid.threshold || x < grid.threshold * job.lowest_ratio;
+    results[k] = !finite ? x : OUTPUT == LEVELS ? level : restored;
+    unclipped |= (u64)!(finite && clipped) << 8 * k;
+    if constexpr (TALLY) {
+      if (finite) tally.add(x, restored, clipped);
+      tally.largest = fmaxf(tally.largest, grid.threshold);
+      tally.smallest = fminf(tally.smallest, grid.threshold);
+    }
+  }
+  if constexpr (OUTPUT != NOTHING) store(job, index, results);
+  if constexpr (MASK && PACK == 8) ((u64*)job.unclipped)[index] = unclipped;
+  if constexpr (MASK && PACK == 4) ((unsigned*)job.unclipped)[index] = unclipped;
+  if constexpr (MASK && PACK == 1) job.unclipped[index] = unclipped;
+}
+
+__device__ void raise_peak(int* peak, float largest) {
+  const int value = __float_as_int(largest) + 1;
+  // Many blocks feed the peak of a channel, and few of them raise it.
+  if (largest >= 0.0f && (LAYOUT == GROUPS || value > *peak)) atomicMax(peak, value);
+}
+
+// ---- Runs: a block takes tiles of DEPTH * THREADS adjacent packs
+
+constexpr int TILE = DEPTH * THREADS;
+
+__device__ void load_tile(const Job& job, i64 first, Pack* packs) {
+  for (int d = 0; d < DEPTH; ++d) packs[d] = load(job, first + d * THREADS, first + d * THREADS < job.packs);
+}
+
+__device__ u64 scale_of_run(const Job& job, u64 run) {
+  return LAYOUT == CHANNELS ? run - job.count.quotient(run) * job.count.value : run;
+}
+
+__device__ void measure_runs(const Job& job) {
+  const int lane = threadIdx.x % 32;
+  float overall = -1.0f;
+  // Backwards: the end was written last, and the start is quantized first, so both are in cache.
+  for (i64 tile = (job.packs - 1) / TILE - blockIdx.x; tile >= 0; tile -= gridDim.x) {
+    Pack packs[DEPTH];
+    load_tile(job, tile * TILE + threadIdx.x, packs);
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      float largest = overall = largest_finite(LAYOUT == TENSOR ? overall : -1.0f, packs[d]);
+      if constexpr (LAYOUT != TENSOR) {
+        const u64 index = tile * TILE + d * THREADS + threadIdx.x, run = job.run.quotient(index);
+        const u64 left = (run + 1) * job.run.value - index;  // packs from here to the run's end
+        const int reach = left < 32 ? left : 32;
+        for (int step = 1; step < 32; step *= 2) {
+          const float other = __shfl_down_sync(~0u, largest, step);
+          if (step < reach) largest = fmaxf(largest, other);
+        }
+        if (lane == 0 || left == job.run.value) raise_peak(job.peaks + scale_of_run(job, run), largest);
+      }
+    }
+  }
+  if constexpr (LAYOUT == TENSOR) {
+    __shared__ float warps[WARPS];
+    for (int step = 16; step; step /= 2) overall = fmaxf(overall, __shfl_xor_sync(~0u, overall, step));
+    if (lane == 0) warps[threadIdx.x / 32] = overall;
+    __syncthreads();
+    for (int warp = 0; warp < WARPS; ++warp) overall = fmaxf(overall, warps[warp]);
+    if (threadIdx.x == 0) raise_peak(job.peaks, overall);
+  }
+}
+
+__device__ void quantize_runs(const Job& job, Tally& tally) {
+  for (i64 tile = blockIdx.x; tile * TILE < job.packs; tile += gridDim.x) {
+    const i64 first = tile * TILE + threadIdx.x;
+    Pack packs[DEPTH];
+    load_tile(job, first, packs);
+    Grid grids[DEPTH];
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      const i64 index = first + d * THREADS;
+      if constexpr (OWN_SCALES != 0) {
+        float largest = largest_finite(-1.0f, packs[d]);
+        for (int step = 1; step < GROUP_PACKS; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+        grids[d] = own_grid(job, largest, threadIdx.x % GROUP_PACKS == 0, (u64)index / GROUP_PACKS);
+      } else if constexpr (LAYOUT == TENSOR) {
+        grids[d] = d ? grids[0] : grid_of(job, job.scales[0]);
+      } else {
+        grids[d] = grid_of(job, job.scales[index < job.packs ? scale_of_run(job, job.run.quotient(index)) : 0]);
+      }
+    }
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d)
+      if (first + d * THREADS < job.packs) quantize_pack(job, first + d * THREADS, packs[d], grids + d, tally);
+  }
+}
+
+// ---- Columns: a block takes a strip of 32 packs, down a chunk of one slab's rows
+
+struct Strip {
+  i64 first, end, stride;  // this thread's packs
+  i64 scale;               // of the column that this thread looks after, or -1
+
+  __device__ Strip(const Job& job) {
+    const unsigned strips = (job.width + 31) / 32, strip = blockIdx.x % strips, band = blockIdx.x / strips;
+    const i64 slab = band / (unsigned)job.chunks, row = band % (unsigned)job.chunks * job.chunk;
+    const i64 pack = strip * 32ll + threadIdx.x % 32, column = strip * 32ll * PACK + threadIdx.x;
+    first = (slab * job.rows + row + threadIdx.x / 32) * job.width + pack;
+    end = pack < job.width ? min((slab * job.rows + min(row + job.chunk, job.rows)) * job.width, job.packs) : 0;
+    stride = WARPS * job.width;
+    const bool keeper = threadIdx.x < 32 * PACK && column < job.width * PACK;
+    scale = keeper ? (slab - (i64)job.count.quotient(column)) * (i64)job.count.value + column : -1;
+  }
+
+  template <class Visit>
+  __device__ void walk(const Job& job, Visit visit) const {
+    for (i64 index = first; index < end; index += DEPTH * stride) {
+      Pack packs[DEPTH];
+      for (int d = 0; d < DEPTH; ++d) packs[d] = load(job, index + d * stride, index + d * stride < end);
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d)
+        if (index + d * stride < end) visit(index + d * stride, packs[d]);
+    }
+  }
+
+  // The largest finite magnitude in the column that this thread looks after.
+  __device__ float largest(const Job& job) const {
+    __shared__ float warps[WARPS][32 * PACK + 32];  // padded, against bank conflicts
+    float columns[PACK];
+    for (float& column : columns) column = -1.0f;
+    walk(job, [&](i64, const Pack& pack) {
+      for (int k = 0; k < PACK; ++k) columns[k] = larger_finite(columns[k], element(pack, k));
+    });
+    for (int k = 0; k < PACK; ++k) warps[threadIdx.x / 32][threadIdx.x % 32 * (PACK + 1) + k] = columns[k];
+    __syncthreads();
+    float result = -1.0f;
+    for (int warp = 0; warp < WARPS && scale >= 0; ++warp)
+      result = fmaxf(result, warps[warp][threadIdx.x + threadIdx.x / PACK]);
+    return result;
+  }
+};
+
+__device__ void quantize_columns(const Job& job, Tally& tally) {
+  __shared__ Grid shared[32 * PACK + 32];
+  const Strip strip(job);
+  const float largest = OWN_SCALES ? strip.largest(job) : 0.0f;
+  if (strip.scale >= 0)
+    shared[threadIdx.x + threadIdx.x / PACK] =
+        OWN_SCALES ? own_grid(job, largest, true, strip.scale) : grid_of(job, job.scales[strip.scale]);
+  __syncthreads();
+  Grid grids[PACK];
+  for (int k = 0; k < PACK; ++k) grids[k] = shared[threadIdx.x % 32 * (PACK + 1) + k];
+  strip.walk(job, [&](i64 index, const Pack& pack) { quantize_pack(job, index, pack, grids, tally); });
+}
+
+// ---- Stacks: a thread takes one pack from each row of a slab. `run` is the packs in a row.
+
+__device__ void quantize_stacks(const Job& job, Tally& tally) {
+  const u64 stack = (u64)blockIdx.x * THREADS + threadIdx.x;
+  const i64 first = stack + job.run.quotient(stack) * job.run.value * (GROUP_PACKS - 1);
+  if (first >= job.packs) return;
+  Pack packs[GROUP_PACKS];
+#pragma unroll
+  for (int row = 0; row < GROUP_PACKS; ++row) packs[row] = load(job, first + row * job.run.value, true);
+  Grid grids[PACK];
+#pragma unroll
+  for (int k = 0; k < PACK; ++k) {
+    float largest = -1.0f;
+#pragma unroll
+    for (const Pack& pack : packs) largest = larger_finite(largest, element(pack, k));
+    grids[k] = own_grid(job, largest, true, stack * PACK + k);
+  }
+#pragma unroll
+  for (int row = 0; row < GROUP_PACKS; ++row) quantize_pack(job, first + row * job.run.value, packs[row], grids, tally);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) measure(const Job job) {
+  if constexpr (LAYOUT == COLUMNS) {
+    const Strip strip(job);
+    raise_peak(job.peaks + strip.scale, strip.largest(job));
+  } else {
+    measure_runs(job);
+  }
+}
+
+// A stack would take so many registers that one block filled a multiprocessor.
+extern "C" __global__ void __launch_bounds__(THREADS, LAYOUT == STACKS ? 2 : 0) quantize(const Job job) {
+  Tally tally;
+  if constexpr (LAYOUT == COLUMNS) quantize_columns(job, tally);
+  else if constexpr (LAYOUT == STACKS) quantize_stacks(job, tally);
+  else quantize_runs(job, tally);
+  if constexpr (TALLY) tally.publish(job.tally);
+}

@@ -1,0 +1,100 @@
+"""The quantizer as a module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pydantic
+import torch
+from torch import Tensor, nn
+
+from opwatch_plugins.fake_quant.call import Call, Source
+from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, Rounding, Scheme
+
+
+class FakeQuantizer(nn.Module):
+    """Rounds a tensor to a low-precision format, and passes its gradient straight through.
+
+    The observer is updated in training mode and frozen in evaluation mode. The options are those
+    of a `fake_quant` rule: see docs/fake_quant.md.
+    """
+
+    state: Tensor
+
+    def __init__(
+        self,
+        bits: int = 8,
+        format: Format = "int",
+        observer: Observer = "abs_max",
+        rounding: Rounding = "half_away",
+        narrow_range: bool = True,
+        axis: int | None = None,
+        group_size: int | None = None,
+        window: int = 10000,
+        rate: float = 0.9,
+        dequantize: bool = True,
+        *,
+        zero_clipped_grad: bool = False,
+    ) -> None:
+        super().__init__()
+        try:
+            self._scheme = Scheme(
+                bits=bits,
+                format=format,
+                observer=observer,
+                rounding=rounding,
+                narrow_range=narrow_range,
+                axis=axis,
+                group_size=group_size,
+                window=window,
+                rate=rate,
+                dequantize=dequantize,
+                zero_clipped_grad=zero_clipped_grad,
+            )
+        except pydantic.ValidationError as error:
+            faults = (
+                f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}"
+                if fault["loc"]
+                else str(fault["ctx"]["error"])
+                for fault in error.errors()
+            )
+            raise QuantizerError(f"FakeQuantizer: {'; '.join(faults)}") from None
+        self.register_buffer("state", torch.zeros(0, dtype=torch.int32))
+        self.register_load_state_dict_pre_hook(_make_room)
+
+    @property
+    def scale(self) -> Tensor | None:
+        """The observer's clipping thresholds, or None if it has seen nothing."""
+        return self.state[0].view(torch.float32).clone() if self.state.numel() else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, x: Tensor) -> Tensor:
+        state = self.state if self.state.numel() else None
+        call = Call(self._scheme, Source.OBSERVER if self.training else Source.FROZEN, state)
+        result = call.run(x)
+        if call.state is not state and call.state is not None:
+            self.state = call.state
+        return result
+
+    def extra_repr(self) -> str:
+        options = self._scheme.model_dump(exclude_defaults=True)
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+def _make_room(module: FakeQuantizer, saved: dict[str, Any], prefix: str, *_: object) -> None:
+    """The state takes its shape from the first tensor, which a new module has not seen."""
+    state = saved.get(f"{prefix}state")
+    if state is None:
+        return
+    if state.numel():
+        check_state(state, module._scheme, f"{prefix}state")
+    if state.shape != module.state.shape:
+        module.state = module.state.new_empty(state.shape)
+
+
+def check_state(state: Tensor, scheme: Scheme, name: str) -> None:
+    """Refuse a saved state that another observer, or a cast, has made."""
+    if state.dtype != torch.int32:
+        raise QuantizerError(f"the saved {name} was cast to {state.dtype}, which ruins it")
+    if state.shape[:1] != (scheme.state_rows,):
+        raise QuantizerError(f"the saved {name} is from another observer or window")
