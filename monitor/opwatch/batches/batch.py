@@ -50,6 +50,13 @@ class Batch:
         self.training: bool | None = None  # the argument of `monitor.batches()`
         self._anonymous = False
 
+    @classmethod
+    def from_fields(cls, containers: Any, fields: Mapping[str, Any], layout: Layout) -> Batch:
+        """A batch of `containers` that hold None for each field, with `fields` put in."""
+        batch = cls(nesting.substitute(containers, {}, fields), layout)
+        batch.fields = dict(fields)
+        return batch
+
     @cached_property
     def fields(self) -> dict[str, Any]:
         """Dotted key -> tensor, array, list of samples or constant. A bare tensor's key is ""."""
@@ -137,7 +144,7 @@ class Batch:
 
     def replace(self, fields: Mapping[str, Any]) -> Batch:
         """A batch with these values for some of its fields. This one is left as it is."""
-        if unknown := fields.keys() - (self.fields.keys() or {""}):
+        if unknown := fields.keys() - self.fields.keys():
             raise OpwatchError(f"the batch has no field {min(unknown)!r}; {self._has()}")
         batch = Batch(nesting.substitute(self.data, self.fields, fields), self.layout)
         batch.fields = {**self.fields, **fields}

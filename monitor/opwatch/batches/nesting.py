@@ -123,6 +123,8 @@ class FieldFinder:
             return False
         if not key and (self._named or isinstance(node, tuple)):
             return False
+        if not key and len({getattr(item, "shape", ())[1:] for item in node}) > 1:
+            return False
         return len({_kind(item) for item in node if item is not None}) == 1
 
     def _readings(self, node: Any, key: str) -> int | None:
@@ -153,7 +155,11 @@ class FieldFinder:
             return self._holds_samples[key]
         if not key or isinstance(node, tuple):
             return False
-        return len(node) in (1, size) or not any(map(values.is_array, _leaves(node)))
+        if len(node) == 1 or not any(map(values.is_array, _leaves(node))):
+            return True
+        # Samples that agree on their first axis are a coincidence, except for images' channels.
+        shapes = {getattr(item, "shape", ()) for item in node}
+        return len(node) == size and len(shapes) > 1 and all(len(shape) == 3 for shape in shapes)
 
 
 def _is_compound(item: Any) -> bool:
