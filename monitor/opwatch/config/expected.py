@@ -26,6 +26,7 @@ class Expected:
         self._classes = [
             cls for member in self._types if isinstance(cls := get_origin(member) or member, type)
         ]
+        self._children: dict[tuple[int, ...], Expected] = {}
 
     @cached_property
     def fields(self) -> dict[str, list[Any]]:
@@ -50,8 +51,15 @@ class Expected:
         return [word for word in words if isinstance(word, str)]
 
     def child(self, key: str | int) -> Expected:
+        annotations = self._annotations_at(key)
+        identity = tuple(map(id, annotations))  # the items of a long list all expect the same
+        if identity not in self._children:
+            self._children[identity] = Expected(*annotations)
+        return self._children[identity]
+
+    def _annotations_at(self, key: str | int) -> list[Any]:
         if isinstance(key, str) and key in self.fields:
-            return Expected(*self.fields[key])
+            return self.fields[key]
         annotations: list[Any] = []
         for member in self._types:
             origin, arguments = get_origin(member), get_args(member)
@@ -62,7 +70,7 @@ class Expected:
             elif isinstance(key, int):
                 fixed = origin is tuple and Ellipsis not in arguments
                 annotations += arguments[key : key + 1] if fixed else arguments[:1]
-        return Expected(*annotations)
+        return annotations
 
     def read(self, node: Node) -> Any:
         """The plain value of `node`."""

@@ -25,7 +25,7 @@ from opwatch.registry import Registry, options_model
 PLUGIN_KEY = r"^(?!.*\.jsonl$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 
 
-class _NoOptions(BaseModel):
+class NoOptions(BaseModel):
     pass
 
 
@@ -120,6 +120,6 @@ def _plugin(
         return None
     model = options_model(plugin_class)
     options = validate(
-        model or _NoOptions, replace(node, value=given), keys, mistakes, ["use"], {"run": settings}
+        model or NoOptions, replace(node, value=given), keys, mistakes, ["use"], {"run": settings}
     )
     return PluginEntry(key, use.text, plugin_class, options if model else None)

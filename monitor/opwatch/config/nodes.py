@@ -6,13 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opwatch.config.limits import MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_MANY
 from opwatch.config.mistakes import Mistakes, Place
-
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_NODES = 100_000
-TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
-TOO_MANY = f"the config has more than {MAX_NODES:,} nodes"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opwatch.config.limits import MAX_DEPTH, TOO_DEEP
 from opwatch.config.mistakes import Mistakes, Place
-from opwatch.config.nodes import MAX_DEPTH, TOO_DEEP, Node
+from opwatch.config.nodes import Node
 from opwatch.config.reader import read_yaml
 from opwatch.text import shorten
 

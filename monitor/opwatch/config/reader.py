@@ -1,4 +1,4 @@
-"""Builds the tree from the events of PyYAML's safe loader, within the limits.
+"""Builds the tree from the events of PyYAML's safe loader.
 
 PyYAML's own constructor keeps no lines, lets a repeated key win silently, and follows YAML 1.1,
 where `1e-4` is text, `010` is 8 and `1:30` is 90.
@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from opwatch.config.limits import MAX_BYTES, QUOTE_GLOBS, TOO_DEEP, check_limits
 from opwatch.config.mistakes import Keys, Mistakes, Place
-from opwatch.config.nodes import MAX_BYTES, MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_MANY, Node
+from opwatch.config.nodes import Node
 
 _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -30,7 +31,9 @@ _SCALARS: list[tuple[str, str, Callable[[str], Any]]] = [
     ("float", r"[-+]?\.inf|\.nan", lambda text: float(text.replace(".", ""))),
 ]
 _SCALAR = re.compile("|".join(f"({form})" for _, form, _ in _SCALARS), re.IGNORECASE | re.ASCII)
-_QUOTE_GLOBS = 'a value that starts with * needs quotes, like "*.weight"'
+_NO_BREAK_SPACE = "\u00a0"
+_CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
+_PLAIN_SPACES = "this line has a non-breaking space; type a plain one"
 
 
 def read_file(path: Path, mistakes: Mistakes) -> Node:
@@ -56,7 +59,8 @@ def read_file(path: Path, mistakes: Mistakes) -> Node:
 def read_yaml(data: bytes, locate: Callable[[int], Place], mistakes: Mistakes) -> Node:
     """`locate` turns a line number, from 0, into a place."""
     try:
-        return _Builder(yaml.parse(data, _SafeLoader), locate, mistakes).document()
+        check_limits(_events(data), locate, mistakes)
+        return _Builder(_events(data), locate, mistakes).document()
     except yaml.MarkedYAMLError as error:
         mistakes.stop(*_explain_syntax(error, locate))
     except yaml.reader.ReaderError as error:
@@ -64,20 +68,28 @@ def read_yaml(data: bytes, locate: Callable[[int], Place], mistakes: Mistakes) -
         mistakes.stop(place, f"{error.reason}; save the config as plain UTF-8 text")
 
 
+def _events(data: bytes) -> Iterator[Any]:
+    return iter(_SafeLoader(data).get_event, None)
+
+
 def _explain_syntax(
     error: yaml.MarkedYAMLError, locate: Callable[[int], Place]
 ) -> tuple[Place, str]:
     place = locate(error.problem_mark.line if error.problem_mark else 0)
     problem = f"not valid YAML: {error.problem}"
+    if "nesting depth" in problem:  # the parser looks ahead, and met a limit of its own
+        return place, TOO_DEEP
     if error.context and error.context_mark and (start := locate(error.context_mark.line)) != place:
         if place.text.strip() and "simple key" not in error.context:
             problem += f", {error.context} from line {start.line}"
         else:  # the parser only noticed later
             place, problem = start, f"{problem}, {error.context}"
     if "alias" in (error.context or ""):
-        problem += f"; {_QUOTE_GLOBS}"
+        problem += f"; {QUOTE_GLOBS}"
     elif re.match(r" *\t", place.text):
         problem += "; indent with spaces, not tabs"
+    elif _NO_BREAK_SPACE in place.text:
+        problem += f"; {_PLAIN_SPACES}"
     elif "escape" in problem or "hexdecimal" in problem:
         problem += "; put a value with backslashes in single quotes"
     elif "mapping values" in problem:
@@ -85,20 +97,12 @@ def _explain_syntax(
     return place, problem
 
 
-@dataclass(frozen=True)
-class _Anchored:
-    node: Node
-    size: int
-    height: int
-
-
 class _Builder:
     def __init__(
         self, events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes
     ) -> None:
         self._events, self._locate, self._mistakes = events, locate, mistakes
-        self._anchors: dict[str, _Anchored | None] = {}  # None while the node is being read
-        self._nodes = self._deepest = 0
+        self._anchors: dict[str | None, Node] = {}
 
     def document(self) -> Node:
         root = Node(None)
@@ -112,44 +116,14 @@ class _Builder:
         return root
 
     def _node(self, event: Any, keys: Keys) -> Node:
+        if not isinstance(event, yaml.AliasEvent):
+            self._anchors[event.anchor] = self._content(event, keys)
+        return self._anchors[event.anchor]
+
+    def _content(self, event: Any, keys: Keys) -> Node:
         place = self._locate(event.start_mark.line)
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), place, keys)
-        if event.anchor is None:
-            return self._content(event, place, keys)
-        self._anchors[event.anchor] = None
-        nodes, deepest, self._deepest = self._nodes, self._deepest, len(keys)
-        node = self._content(event, place, keys)
-        self._anchors[event.anchor] = _Anchored(
-            node, self._nodes - nodes, self._deepest - len(keys)
-        )
-        self._deepest = max(deepest, self._deepest)
-        return node
-
-    def _alias(self, name: str, place: Place, keys: Keys) -> Node:
-        if name not in self._anchors:
-            self._mistakes.stop(place, f"the alias *{name} has no anchor; {_QUOTE_GLOBS}")
-        anchored = self._anchors[name]
-        if anchored is None:
-            self._mistakes.stop(
-                place, f"the alias *{name} contains itself, so its depth has no end"
-            )
-        self._count(anchored.size, len(keys) + anchored.height, place)
-        return anchored.node
-
-    def _count(self, nodes: int, depth: int, place: Place) -> None:
-        self._nodes += nodes
-        self._deepest = max(self._deepest, depth)
-        if depth > MAX_DEPTH:
-            self._mistakes.stop(place, TOO_DEEP)
-        if self._nodes > MAX_NODES:
-            self._mistakes.stop(place, f"{TOO_MANY}, with its aliases expanded")
-
-    def _content(self, event: Any, place: Place, keys: Keys) -> Node:
         if isinstance(event, yaml.ScalarEvent):
-            self._count(1, len(keys), place)
             return self._scalar(event, place, keys)
-        self._count(1, len(keys) + 1, place)
         if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
             self._refuse_tag(event.tag, place, keys)
         if isinstance(event, yaml.MappingStartEvent):
@@ -169,6 +143,11 @@ class _Builder:
                 return Node(convert(text), place, text)
         if event.tag is not None:
             self._refuse_tag(event.tag, place, keys)
+        # Pasted from a web page or a word processor, these would become part of a name unseen.
+        if _NO_BREAK_SPACE in text:
+            self._mistakes.stop(place, _PLAIN_SPACES)
+        if text.startswith(_CURLY_QUOTES):
+            self._mistakes.stop(place, 'YAML does not know curly quotes; type straight ones (")')
         return Node(text, place, text)
 
     def _refuse_tag(self, tag: str, place: Place, keys: Keys) -> None:

@@ -27,6 +27,7 @@ _PLAIN_WORDS = {
     "string_type": "text",
     "path_type": "a path",
 }
+_MISFIT = ("_type", "literal_error", "enum")
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
@@ -66,7 +67,7 @@ def validate(
     holders = {path[:length] for path in spots for length in range(len(path))}
     for path, spot in spots.items():
         # With errors further in, the members of a union that do not fit at all are noise.
-        if path in holders and all(e["type"].endswith("_type") for e in spot.errors):
+        if path in holders and all(e["type"].endswith(_MISFIT) for e in spot.errors):
             continue
         _report(spot, (*keys, *path), mistakes)
     return None
@@ -100,8 +101,9 @@ def _report(spot: _Spot, keys: Keys, mistakes: Mistakes) -> None:
         kind, message = error["type"], error["msg"]
         if kind in _UNKNOWN_KEY:
             name = str(error["loc"][-1])
-            problem = f"unknown key {shorten(name)!r}{did_you_mean(name, spot.siblings)}"
-            mistakes.add(node.key_place, keys[:-1], problem)
+            cramped = ":" in name and node.text == ""  # {mode:replay} is one key without a value
+            hint = "; put a space after the colon" if cramped else did_you_mean(name, spot.siblings)
+            mistakes.add(node.key_place, keys[:-1], f"unknown key {shorten(name)!r}{hint}")
             return
         if kind == "missing":
             problems.append(f"{error['loc'][-1]!r} is required")

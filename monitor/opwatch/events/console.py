@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from opwatch.text import printable, shorten
@@ -26,3 +27,9 @@ def render(head: Mapping[str, Any], fields: Mapping[str, Any], several_ranks: bo
         [head["event"], *(f"{key}={shorten(str(value), 60)}" for key, value in fields.items())]
     )
     return f"{head['level']} ({', '.join(origin)}): {body}"
+
+
+def render_start(fields: Mapping[str, Any], run_dir: Path, attempt: int) -> str:
+    plugins = ", ".join(fields.get("config", {}).get("plugins", ())) or "no plugins"
+    again = f", attempt {attempt}" if attempt else ""
+    return f"watching with {plugins}; events go to {run_dir}{again}"

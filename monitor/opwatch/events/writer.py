@@ -128,8 +128,7 @@ class EventLog:
         if event.plugin is None and event.name == "start":
             self._start = event
             if launch.rank == 0:
-                again = f", attempt {attempt.number}" if attempt.number else ""
-                console.say(f"watching; events go to {attempt.run_dir}{again}")
+                console.say(console.render_start(event.fields, attempt.run_dir, attempt.number))
         if event.level not in _QUIET_LEVELS:
             console.say(console.render(self._head(event), event.fields, launch.world_size > 1))
         try:

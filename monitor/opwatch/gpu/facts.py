@@ -96,6 +96,7 @@ def why_no_gpu() -> str:
 def describe_run() -> dict[str, Any]:
     """The start event's versions, devices and TF32 settings. Leaves CUDA as it finds it."""
     run: dict[str, Any] = {"versions": _versions(), "devices": [], "tf32": tf32_settings()}
+    run["cuda_visible_devices"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
         devices = _visible_devices(in_child=not torch.cuda.is_initialized())
         run["devices"] = [facts.describe() for facts in devices]

@@ -1,0 +1,61 @@
+"""How large a config may be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from opwatch.config.mistakes import Mistakes, Place
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_NODES = 100_000
+TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
+TOO_MANY = f"the config has more than {MAX_NODES:,} nodes"
+QUOTE_GLOBS = 'a value that starts with * needs quotes, like "*.weight"'
+
+
+@dataclass(slots=True)
+class _Extent:
+    """What an alias of a node would add."""
+
+    nodes_before: int = 0
+    size: int | None = None  # None until the node has ended
+    height: int = 1
+
+
+_LEAF = _Extent(size=1, height=0)
+
+
+def check_limits(events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes) -> None:
+    """A pass of its own, which builds nothing and so refuses quickly."""
+    nodes = 0
+    entered: list[_Extent] = []  # the collections that are being read
+    anchors: dict[str | None, _Extent] = {}
+    for event in events:
+        kind, height = type(event), 0
+        if kind is yaml.ScalarEvent:
+            nodes += 1
+            anchors[event.anchor] = _LEAF
+        elif kind is yaml.AliasEvent:
+            target = anchors.get(event.anchor)
+            if target is None or target.size is None:
+                problem = "contains itself" if target else f"has no anchor; {QUOTE_GLOBS}"
+                mistakes.stop(locate(event.start_mark.line), f"the alias *{event.anchor} {problem}")
+            nodes, height = nodes + target.size, target.height
+        elif isinstance(event, yaml.CollectionStartEvent):
+            entered.append(_Extent(nodes_before=nodes))
+            anchors[event.anchor] = entered[-1]
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            left = entered.pop()
+            left.size, height = nodes - left.nodes_before, left.height
+        if height and entered:
+            entered[-1].height = max(entered[-1].height, height + 1)
+        if nodes > MAX_NODES:
+            mistakes.stop(locate(event.start_mark.line), f"{TOO_MANY}, with its aliases expanded")
+        if len(entered) + height > MAX_DEPTH:
+            mistakes.stop(locate(event.start_mark.line), TOO_DEEP)
