@@ -1,0 +1,54 @@
+"""The `opwatch` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import opwatch
+from opwatch.cli.check import check
+from opwatch.cli.demo import demo
+from opwatch.cli.devices import devices
+from opwatch.cli.plugins import plugins
+from opwatch.cli.run import run
+from opwatch.cli.status import BAD_CALL
+from opwatch.events.console import say
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo)
+# Our options end at the script's name, so that the script's own may look like ours.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(check)
+app.command()(plugins)
+app.command()(devices)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"opwatch {opwatch.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Watch a PyTorch training run, op by op."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        # Not `app()`, which would leave typer's exception hook to the watched script.
+        typer.main.get_command(app).main(arguments, prog_name="opwatch")
+    except opwatch.OpwatchError as error:
+        say(str(error))
+        sys.exit(BAD_CALL)

@@ -1,0 +1,2 @@
+plugins:
+  nan_check: {mode: every_op, action: raise}

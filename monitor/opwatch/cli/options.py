@@ -1,0 +1,14 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting, like plugins.nan_check.action=warn. May be repeated.",
+    ),
+]
