@@ -263,3 +263,10 @@ def test_split_does_not_guess_between_ragged_fields():
     assert batch.split(ones(3), like="b")[""].lengths() == [2, 1]
     with pytest.raises(OpwatchError, match="several ragged fields"):
         batch.split(ones(3))
+
+
+def test_derived_batches_keep_their_weight_and_stay_borrowed():
+    batch = Batch(ones(2))
+    batch.borrowed, batch.weight, batch.training = True, 0.0, False
+    for derived in (batch.take([0]), batch.anonymous(), batch.with_data(ones(3))):
+        assert (derived.borrowed, derived.weight, derived.training) == (True, 0.0, False)

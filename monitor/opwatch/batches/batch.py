@@ -47,6 +47,7 @@ class Batch:
         self.data = data
         self.layout = layout or Layout()
         self.borrowed = False  # the samples are another rank's, lent to keep this one in step
+        self.weight = 1.0  # what turns the mean loss of these samples into the mean of all ranks'
         self.training: bool | None = None  # the argument of `monitor.batches()`
         self._anonymous = False
 
@@ -146,9 +147,14 @@ class Batch:
         """A batch with these values for some of its fields. This one is left as it is."""
         if unknown := fields.keys() - self.fields.keys():
             raise OpwatchError(f"the batch has no field {min(unknown)!r}; {self._has()}")
-        batch = Batch(nesting.substitute(self.data, self.fields, fields), self.layout)
+        batch = self.with_data(nesting.substitute(self.data, self.fields, fields))
         batch.fields = {**self.fields, **fields}
-        batch.borrowed, batch.training = self.borrowed, self.training
+        return batch
+
+    def with_data(self, data: Any) -> Batch:
+        """A batch of other data that is borrowed, weighted and used as this one is."""
+        batch = Batch(data, self.layout)
+        batch.borrowed, batch.weight, batch.training = self.borrowed, self.weight, self.training
         batch._anonymous = self._anonymous
         return batch
 
