@@ -2,21 +2,242 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Devices
 
 # The handle of the current stream, without building a `torch.cuda.Stream` (0.1 us against 5).
-raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+
+# Dispatch
 
 # A context in which ops skip every dispatch mode, ours and the user's.
-no_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
+no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 
 # A context in which `torch.func` transforms do not wrap new tensors.
-no_transforms: Callable[[], Any] = torch._C._DisableFuncTorch
+no_transforms: Callable[[], Any] = _C._DisableFuncTorch
+
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+FakeTensor = torch._subclasses.FakeTensor
+_PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
 
 
-def default_store() -> Any:
-    """The key-value store of the default process group."""
-    return torch.distributed.distributed_c10d._get_default_store()
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that wrapper costs 2 us an op, and nothing compiles while the mode is on
+
+
+def add_mode(mode: DispatchMode) -> None:
+    """Put `mode` beneath this thread's other modes, whose `with` blocks may end before ours."""
+    others = [each for each in _pop_modes() if each is not mode]
+    for each in (mode, *others):
+        _C._push_on_torch_dispatch_stack(each)
+
+
+def remove_mode(mode: DispatchMode) -> bool:
+    """Take `mode` off this thread's stack, and say whether it was there."""
+    modes = _pop_modes()
+    for each in modes:
+        if each is not mode:
+            _C._push_on_torch_dispatch_stack(each)
+    return mode in modes
+
+
+def _pop_modes() -> list[Any]:
+    count = _C._len_torch_dispatch_stack()
+    if count and _C._get_dispatch_stack_at(0).is_infra_mode():  # they keep their own slots
+        count = sum(not _C._get_dispatch_stack_at(i).is_infra_mode() for i in range(count))
+    return [_C._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
+
+
+def schema_of(func: Any) -> Any | None:
+    """None for a higher-order operator."""
+    return getattr(func, "_schema", None)
+
+
+def entry_of(func: Any) -> Callable[..., Any]:
+    """`func` without its Python wrapper."""
+    return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def has_own_dispatch(kind: type) -> bool:
+    return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
+
+
+# Tensors
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The plain strided tensor that holds this rank's values. None if there are no values."""
+    any_tensor: Any = tensor
+    if is_transformed(tensor):
+        return stored_values(_C._functorch.get_unwrapped(tensor))
+    if tensor.is_meta or isinstance(tensor, FakeTensor) or nn.parameter.is_lazy(tensor):
+        return None
+    if is_traceable_wrapper_subclass(tensor):  # DTensor, jagged tensors, quantized weights
+        inner = [getattr(tensor, name) for name in any_tensor.__tensor_flatten__()[0]]
+        inner = [part for part in inner if isinstance(part, torch.Tensor)]
+        best = next((p for p in inner if p.is_floating_point() or p.is_complex()), None)
+        return None if best is None else stored_values(best)
+    if has_own_dispatch(type(tensor)):
+        inner_tensor = next((v for v in vars(tensor).values() if torch.is_tensor(v)), None)
+        return None if inner_tensor is None else stored_values(inner_tensor)
+    if tensor.is_sparse:
+        return tensor._values()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.detach().values()
+    return tensor
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+# Autograd
+
+current_node: Callable[[], Any] = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def in_custom_function() -> bool:
+    """Whether gradients are off only because an autograd Function's forward is running."""
+    return not forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensor_hook() -> object | None:
+    """The innermost pack hook. A checkpoint that is not reentrant has one of its own."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+# Compilation
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo out of `function` and of everything that it calls."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def not_compiled_itself(function: F) -> F:
+    """Keep Dynamo from starting at `function`. What that calls is compiled as it would be."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_compile_wrapper(frame: Any) -> bool:
+    code = frame.f_code
+    return bool(code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"))
+
+
+# Modules
+
+_WRAPPED_CHILD = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside a DDP, checkpoint or compile wrapper."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith("torch."):
+            return module._modules.get(_WRAPPED_CHILD[kind.__name__])
+    return None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What to call in place of a compile wrapper, which holds `__call__` as it once was."""
+    inner = module._modules.get("_orig_mod")
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return module if inner is None or hooked or "forward" not in vars(module) else inner
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return getattr(module, "_modules", {})  # a module under construction has none yet
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, so that a replaced parameter is found under its name."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_joined(ddp: nn.Module) -> bool:
+    """Whether DDP runs under `Join`, where ranks take different numbers of steps."""
+    return bool(ddp._join_config.enable)  # type: ignore[union-attr]
+
+
+# Optimizers
+
+_GATED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    from torch.optim.optimizer import _global_optimizer_post_hooks as shared
+
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own) or len(shared) > 1
+
+
+def can_gate(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether setting `found_inf` turns the coming update into one that changes nothing."""
+    if type(optimizer) not in _GATED or hasattr(optimizer, "found_inf"):
+        return False
+    state = optimizer.state
+    for group in optimizer.param_groups:
+        if not group.get("fused"):
+            return False
+        # A gated first step would still create state, and SGD would leave it uninitialised.
+        if group.get("momentum", 1) and any(
+            p.grad is not None and p not in state for p in group["params"]
+        ):
+            return False
+    return not has_step_hooks(optimizer)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """The scale on its device; `get_scale()` would wait for it."""
+    return scaler._scale if scaler.is_enabled() else None

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from opwatch.batches.batch import Batch
     from opwatch.bus.op import Op
     from opwatch.steps.step import Step
@@ -57,8 +59,21 @@ def on_op(op: Op) -> None:
 
 
 @hookspec
+def before_write(op: Op) -> None:
+    """An op is about to overwrite `op.outputs`. Fires only for a plugin with `on_op`."""
+
+
+@hookspec
+def on_evaluation(outputs: list[Tensor]) -> None:
+    """A model was called for evaluation and returned these tensors. Do not change them."""
+
+
+@hookspec
 def before_update(step: Step) -> None:
-    """The gradients of `step.optimizer` are final. Fires once for each optimizer of the step."""
+    """The gradients of `step.optimizer` are final. Fires for each optimizer of the step.
+
+    In a run without an optimizer it fires after each backward, and `step.optimizer` is None.
+    """
 
 
 @hookspec

@@ -1,0 +1,149 @@
+"""The dispatch mode that shows ops to plugins, and its switch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwatch import _torch
+from opwatch.bus.calls import Calls
+from opwatch.bus.locator import Locator
+from opwatch.bus.op import Op
+from opwatch.bus.schema import Schema
+
+OpHook = Callable[[Op], None]
+_schemas: dict[int, Schema] = {}  # by the id of the op, whose own hash runs Python code
+_kept_ops: list[Any] = []
+
+
+@dataclass(eq=False)
+class Listener:
+    on_op: OpHook
+    before_write: OpHook | None = None
+    views: bool = True
+    when: Callable[[int], bool] | None = None
+
+
+class Bus(_torch.DispatchMode):
+    def __init__(self, calls: Calls) -> None:
+        super().__init__()
+        self.locator = Locator(calls)
+        self.active = False
+        self._calls = calls
+        self._for_ops: tuple[OpHook, ...] = ()
+        self._for_views: tuple[OpHook, ...] = ()
+        self._before_write: tuple[OpHook, ...] = ()
+        self._eager: ExitStack | None = None
+
+    def configure(self, listeners: Sequence[Listener], module_values: bool) -> None:
+        """Show ops to `listeners` from now on. Compiled code would hide ops and module values."""
+        self._for_ops = tuple(each.on_op for each in listeners)
+        self._for_views = tuple(each.on_op for each in listeners if each.views)
+        self._before_write = tuple(e.before_write for e in listeners if e.before_write)
+        if bool(listeners) != self.active:
+            self.active = self._calls.locating = bool(listeners)
+            if self.active:
+                self.locator.restart()
+                _torch.add_mode(self)
+            else:
+                _torch.remove_mode(self)
+        self._calls.detailed = self.active or module_values
+        if self._calls.detailed and self._eager is None:
+            self._eager = ExitStack()
+            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+        elif not self._calls.detailed and self._eager is not None:
+            self._eager.close()
+            self._eager = None
+
+    @contextmanager
+    def paused(self, differentiable: bool = False) -> Iterator[None]:
+        """Keep the monitor's own ops and module calls, and a loader's, out of sight.
+
+        They stay out of `torch.func` transforms too, unless they are to be `differentiable`.
+        """
+        calls = self._calls
+        was_on = self.active and _torch.remove_mode(self)
+        was_idle, calls.idle = calls.idle, True
+        try:
+            with nullcontext() if differentiable else _torch.no_transforms():
+                yield
+        finally:
+            calls.idle = was_idle
+            if was_on and self.active:
+                _torch.add_mode(self)
+
+    @contextmanager
+    def lent(self, listeners: Sequence[Listener], module_values: bool) -> Iterator[None]:
+        """From inside a pause, show ops to `listeners` alone."""
+        calls = self._calls
+        before = self._for_ops, self._for_views, self._before_write, self.active, calls.detailed
+        was_idle, calls.idle, self.active = calls.idle, False, False
+        self.configure(listeners, module_values)
+        try:
+            yield
+        finally:
+            self.configure((), before[-1])
+            self._for_ops, self._for_views, self._before_write, self.active, _ = before
+            calls.locating, calls.idle = self.active, was_idle
+
+    def announce(self, name: str, source: Tensor, result: Tensor) -> None:
+        """Show work that was done out of sight as one op. Call it inside a pause."""
+        if self.active:
+            schema = Schema.stand_in(name)
+            place = self.locator.locate(name, sys._getframe(1), [result])
+            op = Op(schema, place, (source,), {}, result, [result])
+            with torch.no_grad(), _torch.no_transforms():
+                for hook in self._for_ops:
+                    hook(op)
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        schema = _schemas.get(id(func)) or _learn(func)
+        if kwargs is None:
+            kwargs = {}
+        if types and not schema.opaque:
+            if _torch.FakeTensor in types:
+                return func(*args, **kwargs)
+            if any(map(_torch.has_own_dispatch, types)):
+                return NotImplemented  # the subclass goes first; we see the ops that it runs
+        hooks = self._for_views if schema.view else self._for_ops
+        if not hooks:
+            return schema.call(*args, **kwargs)
+
+        place = None
+        if schema.writes and self._before_write and not schema.view:
+            written = schema.written(args, kwargs)
+            place = self.locator.locate(schema.name, sys._getframe().f_back, written)
+            coming = Op(schema, place, args, kwargs, None, written)
+            for hook in self._before_write:
+                hook(coming)
+        result = schema.call(*args, **kwargs)
+        if type(result) is Tensor and not schema.writes:
+            outputs = [result]
+        else:
+            outputs = schema.outputs(args, kwargs, result)
+            if outputs and isinstance(outputs[0], _torch.FakeTensor):
+                return result
+        if place is None:
+            place = self.locator.locate(schema.name, sys._getframe().f_back, outputs)
+        op = Op(schema, place, args, kwargs, result, outputs)
+        for hook in hooks:
+            hook(op)
+        return result
+
+
+def _learn(func: Any) -> Schema:
+    _kept_ops.append(func)  # so that its id stays its own
+    schema = _schemas[id(func)] = Schema(func)
+    return schema

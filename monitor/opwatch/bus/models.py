@@ -1,0 +1,228 @@
+"""The watched models, and the paths of their modules, parameters and buffers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from opwatch import _torch
+from opwatch.errors import OpwatchError
+
+_REFUSED = {
+    "DataParallel": "nn.DataParallel, whose replicas run on threads; use DistributedDataParallel",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
+    "DeepSpeedEngine": "DeepSpeed, whose engine applies updates out of its sight",
+}
+
+
+def refuse_unsupported(module: nn.Module) -> None:
+    for kind in type(module).__mro__:
+        if kind.__name__ in _REFUSED and kind.__module__.startswith(("torch.", "deepspeed.")):
+            raise OpwatchError(f"opwatch does not support {_REFUSED[kind.__name__]}")
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (inner := _torch.wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+class Member:
+    """A module of a watched model, or a wrapper around one."""
+
+    __slots__ = ("label", "path", "ref", "wrapper")
+
+    def __init__(self, ref: weakref.ref[nn.Module], path: str, wrapper: bool) -> None:
+        self.ref, self.path, self.wrapper = ref, path, wrapper
+        self.label = path or None
+
+
+class Models:
+    """Holds modules weakly. With none given, a model is watched from its first use."""
+
+    def __init__(self, given: Sequence[nn.Module]) -> None:
+        self.given = list(given)
+        self.members: dict[int, Member] = {}
+        self.generation = 0  # grows whenever the set of modules may have changed
+        self.compiled = False  # some module is compiled
+        self.ddp: weakref.ref[nn.Module] | None = None
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
+        self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._tables: dict[bool, list[tuple[str, weakref.ref[nn.Module]]]] = {}
+        self._owners: dict[int, str] = {}
+        for model in given:
+            self._add_root(model)
+
+    def note(self, module: nn.Module, child: nn.Module | None = None) -> None:
+        """`module` exists, and holds `child` or the children that it has now."""
+        self._alive[id(module)] = module
+        for each in _torch.own_children(module).values() if child is None else (child,):
+            if each is not None:
+                if id(each) not in self._parents:
+                    weakref.finalize(each, self._parents.pop, id(each), None).atexit = False
+                parents = self._parents.setdefault(id(each), [])
+                parents[:] = [*(p for p in parents if p() is not None), weakref.ref(module)]
+        if child is not None and id(module) in self.members:
+            self._stale()
+
+    def note_tensor(self, module: nn.Module, name: str, is_buffer: bool) -> None:
+        """`module` is being given a parameter or buffer."""
+        self._alive[id(module)] = module
+        table = _torch.own_buffers(module) if is_buffer else _torch.own_parameters(module)
+        if name not in table and id(module) in self.members:
+            self._stale()
+
+    def meet(self, module: nn.Module, outermost: bool) -> Member | None:
+        """Place a module that is being called and has no path yet."""
+        inner = unwrap(module)
+        if outermost:
+            refuse_unsupported(inner)
+        if id(inner) not in self.members:
+            top = self._top(inner)
+            if id(top) in self.members or id(unwrap(top)) in self.members:
+                self._refresh()
+            elif outermost and not self.given and _has_state(top):
+                self._add_root(top)
+        if inner is not module and (member := self.members.get(id(inner))) is not None:
+            self._add(module, member.path)
+        return self.members.get(id(module))
+
+    def adopt_owners(self, parameters: Sequence[Tensor]) -> None:
+        """Watch the models that own `parameters`, though none has been seen to be called."""
+        known = {id(p) for p in self.parameters().values()}
+        if not self.given and (wanted := {id(p) for p in parameters} - known):
+            for top in self._candidates():
+                if any(id(p) in wanted for p in top.parameters()):
+                    self._add_root(top)
+
+    @property
+    def in_use(self) -> bool:
+        return any(root() is not None for root in self._roots)
+
+    def all(self) -> list[nn.Module]:
+        """The watched models; before any is known, those that might be."""
+        roots = [model for root in self._roots if (model := root()) is not None]
+        return roots or self._candidates()
+
+    def paths(self) -> list[str]:
+        self._table(buffers=False)
+        return list(dict.fromkeys(member.path for member in self.members.values()))
+
+    def parameters(self) -> dict[str, Tensor]:
+        return self._named(False, _torch.own_parameters)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._named(True, _torch.own_buffers)
+
+    def tensor_paths(self, buffers: bool) -> list[str]:
+        """With every path of a tied tensor, where `parameters` and `buffers` give the first."""
+        own = _torch.own_buffers if buffers else _torch.own_parameters
+        modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
+        return [prefix + name for prefix, m in modules if m is not None for name in own(m)]
+
+    def buffer_slots(self) -> Iterator[tuple[dict[str, Any], str, Tensor | None]]:
+        for _, ref in self._table(buffers=True):
+            if (module := ref()) is not None:
+                table = _torch.own_buffers(module)
+                yield from ((table, name, tensor) for name, tensor in table.items())
+
+    def owner(self, parameter: Tensor) -> str | None:
+        if id(parameter) not in self._owners:
+            self._owners = {id(p): name.rpartition(".")[0] for name, p in self.parameters().items()}
+        return self._owners.setdefault(id(parameter), "") or None
+
+    def _named(
+        self, buffers: bool, own: Callable[[nn.Module], dict[str, Any]]
+    ) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        seen = set()
+        for prefix, ref in self._table(buffers):
+            if (module := ref()) is None:
+                continue
+            for name, tensor in own(module).items():
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    key = prefix + name
+                    while key in found:  # two models have this path
+                        key += "'"
+                    found[key] = tensor
+        return found
+
+    def _table(self, buffers: bool) -> list[tuple[str, weakref.ref[nn.Module]]]:
+        if not self._tables:
+            self._refresh()
+        return self._tables[buffers]
+
+    def _stale(self) -> None:
+        self._tables = {}
+
+    def _refresh(self) -> None:
+        self._roots = [root for root in self._roots if root() is not None]
+        self.generation += 1
+        self.members.clear()
+        self._tables = {False: [], True: []}
+        for root in self._roots:
+            if (model := root()) is not None:
+                self._add(model, "")
+
+    def _add_root(self, model: nn.Module) -> None:
+        inside = {id(module) for module in model.modules()}
+        if not self.given:  # a part that was used before the whole
+            self._roots = [root for root in self._roots if id(root()) not in inside]
+        self._roots.append(weakref.ref(model if self.given else unwrap(model)))
+        self._refresh()
+
+    def _add(self, module: nn.Module, path: str) -> None:
+        key = id(module)
+        if key in self.members:
+            return
+        refuse_unsupported(module)
+        inner = _torch.wrapped_by(module)
+        ref = weakref.ref(module, lambda _: self.members.pop(key, None))
+        self.members[key] = Member(ref, path, wrapper=inner is not None)
+        self.compiled |= _torch.is_compiled(module)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self.ddp = weakref.ref(module)
+        if inner is not None:
+            self._add(inner, path)
+            return
+        prefix = f"{path}." if path else ""
+        for buffers, own in (False, _torch.own_parameters), (True, _torch.own_buffers):
+            if own(module) and self._tables:
+                self._tables[buffers].append((prefix, ref))
+        for name, child in _torch.own_children(module).items():
+            if child is not None:
+                self._add(child, prefix + name)
+
+    def _top(self, module: nn.Module) -> nn.Module:
+        seen = {id(module)}
+        while id(module) not in self.members:
+            parents = (ref() for ref in self._parents.get(id(module), ()))
+            holders = [
+                parent
+                for parent in parents
+                if parent is not None
+                and id(parent) not in seen
+                and any(child is module for child in _torch.own_children(parent).values())
+            ]
+            if not holders:
+                break
+            module = next((p for p in holders if id(p) in self.members), holders[0])
+            seen.add(id(module))
+        return module
+
+    def _candidates(self) -> list[nn.Module]:
+        modules = [m for m in self._alive.values() if _torch.own_children(m) or _is_built(m)]
+        return [unwrap(m) for m in modules if self._top(m) is m and _has_state(m)]
+
+
+def _is_built(module: nn.Module) -> bool:
+    return hasattr(module, "training")
+
+
+def _has_state(module: nn.Module) -> bool:
+    return any(_torch.own_parameters(m) or _torch.own_buffers(m) for m in module.modules())

@@ -1,0 +1,149 @@
+"""What each op reads and writes, worked out once from its schema."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwatch import _torch
+
+Slot = tuple[int, str]  # an argument's position and name
+
+_UNMARKED_VIEWS = {"aten._unsafe_view", "aten.set_", "_c10d_functional.wait_tensor"}
+_UNMARKED_WRITES = dict.fromkeys(
+    [
+        "aten.native_batch_norm",
+        "aten.cudnn_batch_norm",
+        "aten.batch_norm_update_stats",
+        "aten.batch_norm_gather_stats",
+        "aten.batch_norm_gather_stats_with_counts",
+    ],
+    ("running_mean", "running_var"),
+)
+_OVERWRITES_SELF = {
+    *("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_", "resize_", "resize_as_"),
+    *("normal_", "uniform_", "bernoulli_", "exponential_", "random_", "cauchy_", "log_normal_"),
+    "geometric_",
+}
+_UNINITIALISED = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("resize_", "resize_as_"),
+}
+# Ops that return working memory for their backward, padding and all, and how many results
+# before it are real.
+_REAL_RESULTS = {
+    "_ctc_loss": 1,
+    "_cudnn_ctc_loss": 1,
+    "_cudnn_rnn": 3,
+    "mkldnn_rnn_layer": 3,
+    "_thnn_fused_lstm_cell": 2,
+    "_thnn_fused_gru_cell": 1,
+    "log_sigmoid_forward": 1,
+    "_flash_attention_forward": 1,
+    "_efficient_attention_forward": 1,
+    "flex_attention": 1,
+}
+_FUSED_OPTIMIZERS = ("adam", "adamw", "sgd", "adagrad")
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem"}
+
+
+class Schema:
+    """One overload of one op."""
+
+    def __init__(self, func: Any, name: str | None = None) -> None:
+        schema = _torch.schema_of(func)
+        if schema is None:
+            namespace, _, base = (name or f"higher_order.{func.name()}").partition(".")
+            self.overload = ""
+        else:
+            namespace, _, base = schema.name.partition("::")
+            self.overload = schema.overload_name
+        self.name = f"{namespace}.{base}"
+        self.call = _torch.entry_of(func)
+        arguments = [] if schema is None else schema.arguments
+        returns = [] if schema is None else schema.returns
+        tags = getattr(func, "tags", ())
+
+        self.pointwise = torch.Tag.pointwise in tags
+        #: Its tensors are filled in later, by other ranks.
+        self.collective = namespace in _COLLECTIVE_NAMESPACES and self.name not in _UNMARKED_VIEWS
+        #: What it returns must not be read yet.
+        self.uninitialised = base in _UNINITIALISED or self.name == "fsdp.all_gather_copy_in"
+        #: Element i of each list depends only on element i of the others.
+        self.per_tensor = base.startswith(("_foreach_", "_amp_foreach_")) or (
+            base.startswith("_fused_") and base.rstrip("_").endswith(_FUSED_OPTIMIZERS)
+        )
+        #: How many of the returned values are results; the rest is working memory.
+        self.results = 1 if base.startswith("_scaled_dot_product_") else _REAL_RESULTS.get(base)
+        if base.endswith("_backward"):
+            self.results = None
+
+        unmarked = _UNMARKED_WRITES.get(self.name, ())
+        slots = list(enumerate(arguments))
+        written = [(i, a) for i, a in slots if _is_written(a) or a.name in unmarked]
+        aliasing = any(r.alias_info and not r.alias_info.is_write for r in returns)
+        self.view = self.name in _UNMARKED_VIEWS or (
+            (aliasing or torch.Tag.inplace_view in tags) and not self.uninitialised
+        )
+        self.writes: tuple[Slot, ...] = tuple((i, a.name) for i, a in written)
+        self._returns_writes = bool(returns) and all(_is_written(r) for r in returns)
+        self._training = next(((i, a.name) for i, a in slots if a.name == "training"), None)
+
+        unread = {i for i, a in written if a.is_out}
+        shape_only = base.endswith("_like") or base.startswith("new_")
+        if base in _OVERWRITES_SELF or shape_only:
+            unread.add(0)
+        if self.name in ("fsdp.chunk_cat", "fsdp.split_with_sizes_copy"):
+            unread.update(i for i, _ in written)
+        #: The arguments whose values go into the outputs: tensors, lists of them, and scalars.
+        self.reads: tuple[Slot, ...] = tuple(
+            (i, a.name) for i, a in slots if i not in unread and _holds_values(a)
+        )
+        self.opaque = schema is None  # any argument may hold tensors
+
+    @staticmethod
+    @cache
+    def stand_in(name: str) -> Schema:
+        """For work that is no op of PyTorch's."""
+        return Schema(None, name)
+
+    def outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Tensor]:
+        """The returned tensors, then those that were written and not returned."""
+        found = [result] if isinstance(result, Tensor) else flatten((result,))
+        if self.writes and not (self._returns_writes and len(found) == len(self.writes)):
+            returned = {id(tensor) for tensor in found}
+            found += [t for t in self.written(args, kwargs) if id(t) not in returned]
+        return found
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self._training and self.name in _UNMARKED_WRITES and not args[self._training[0]]:
+            return []
+        return flatten(pick(self.writes, args, kwargs))
+
+
+def pick(slots: Iterable[Slot], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    count = len(args)
+    return [args[at] if at < count else kwargs.get(name) for at, name in slots]
+
+
+def flatten(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += flatten(value)
+    return found
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def _holds_values(argument: Any) -> bool:
+    kind = str(argument.type)
+    return "Tensor" in kind or "number" in kind or "Scalar" in kind or kind == "float"

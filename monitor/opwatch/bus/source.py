@@ -1,0 +1,77 @@
+"""The line of the user's code that runs an op."""
+
+from __future__ import annotations
+
+import site
+import sysconfig
+from pathlib import Path
+from types import CodeType, FrameType
+
+import torch
+
+Line = tuple[CodeType, int]  # with a bytecode offset: the line number is costly, and rarely needed
+Site = tuple[Line | None, Line | None]  # in the user's code, and in a library below it
+NOWHERE: Site = (None, None)
+
+_USER, _LIBRARY, _HIDDEN, _MODULE_CALL = range(4)
+_PACKAGE = Path(__file__).parent.parent
+_MODULE_CALL_FILE = str(_PACKAGE / "bus" / "calls.py")
+_kinds = {_MODULE_CALL_FILE: _MODULE_CALL}
+
+
+def _kind_of(filename: str) -> int:
+    path = Path(filename)
+    libraries = (*site.getsitepackages(), site.getusersitepackages())
+    hidden = (Path(torch.__file__).parent, _PACKAGE)
+    generated = filename.startswith(("<frozen", "<eval_with_key>"))
+    if generated or any(path.is_relative_to(folder) for folder in hidden):
+        kind = _HIDDEN
+    elif "site-packages" in path.parts or any(path.is_relative_to(folder) for folder in libraries):
+        kind = _LIBRARY
+    else:
+        kind = _HIDDEN if path.is_relative_to(sysconfig.get_path("stdlib")) else _USER
+    _kinds[filename] = kind
+    return kind
+
+
+def find_site(frame: FrameType | None, enclosing: Site | None) -> Site:
+    """Walk outwards to the user's code, or to the module call whose site is `enclosing`."""
+    library = None
+    while frame is not None:
+        code = frame.f_code
+        kind = _kinds.get(code.co_filename)
+        if kind is None:
+            kind = _kind_of(code.co_filename)
+        if kind == _USER:
+            return (code, frame.f_lasti), library
+        if kind == _MODULE_CALL and enclosing is not None:
+            return enclosing if library is None else (enclosing[0], library)
+        if kind == _LIBRARY and library is None:
+            library = code, frame.f_lasti
+        frame = frame.f_back
+    return None, library
+
+
+def own_site(frame: FrameType | None) -> Site | None:
+    """The site of an op that the user's code calls directly, as a custom backward does."""
+    if frame is not None:
+        name = frame.f_code.co_filename
+        if (_kinds[name] if name in _kinds else _kind_of(name)) == _USER:
+            return (frame.f_code, frame.f_lasti), None
+    return None
+
+
+def user_line(where: Site) -> str | None:
+    return _text(where[0] or where[1])  # the user's code may itself be an installed package
+
+
+def library_line(where: Site) -> str | None:
+    return _text(where[1]) if where[0] else None
+
+
+def _text(line: Line | None) -> str | None:
+    if line is None:
+        return None
+    code, offset = line
+    number = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{number or code.co_firstlineno}"

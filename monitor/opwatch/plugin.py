@@ -1,0 +1,49 @@
+"""What a plugin may import, besides `opwatch`'s own names. Each loads on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opwatch._torch import stored_values as stored_values
+    from opwatch.batches.batch import Batch as Batch
+    from opwatch.batches.batch import Layout as Layout
+    from opwatch.batches.rows import Rows as Rows
+    from opwatch.bus.op import Op as Op
+    from opwatch.bus.op import Place as Place
+    from opwatch.context import Context as Context
+    from opwatch.gpu.facts import resident_blocks as resident_blocks
+    from opwatch.gpu.kernel import Kernel as Kernel
+    from opwatch.gpu.slots import Readout as Readout
+    from opwatch.gpu.slots import Slots as Slots
+    from opwatch.steps.passes import Pass as Pass
+    from opwatch.steps.step import Step as Step
+    from opwatch.taps.selected import Selected as Selected
+    from opwatch.taps.selector import Selector as Selector
+
+_HOMES = {
+    "Batch": "batches.batch",
+    "Context": "context",
+    "Kernel": "gpu.kernel",
+    "Layout": "batches.batch",
+    "Op": "bus.op",
+    "Pass": "steps.passes",
+    "Place": "bus.op",
+    "Readout": "gpu.slots",
+    "Rows": "batches.rows",
+    "Selected": "taps.selected",
+    "Selector": "taps.selector",
+    "Slots": "gpu.slots",
+    "Step": "steps.step",
+    "resident_blocks": "gpu.facts",
+    "stored_values": "_torch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opwatch.plugin' has no attribute {name!r}")
+    return getattr(import_module(f"opwatch.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)

@@ -1,0 +1,107 @@
+"""Copies of the buffers and of plugin state, to go back to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwatch import _torch
+from opwatch.bus.models import Models
+from opwatch.gpu.budget import Budget
+from opwatch.host import Host
+from opwatch.steps.passes import RootCall
+from opwatch.steps.rng import RandomState
+
+Slot = tuple[dict[str, Any], str, Tensor | None]
+
+
+class Snapshot:
+    """Reuses its memory from one `take` to the next."""
+
+    def __init__(self, models: Models, host: Host, budget: Budget) -> None:
+        self.taken = False
+        self._models, self._host, self._budget = models, host, budget
+        self._slots: list[Slot] = []
+        self._copies: list[Tensor | None] = []
+        self._signature: list[Any] = []
+        self._groups: list[tuple[list[Tensor], list[int]]] = []
+        self._plugins: dict[str, Any] = {}
+
+    @torch.no_grad()
+    def take(self) -> None:
+        self._slots = list(self._models.buffer_slots())
+        tensors: list[Any] = [tensor for _, _, tensor in self._slots]
+        signature = [(t.shape, t.dtype, t.device) if _is_plain(t) else None for t in tensors]
+        if signature != self._signature:
+            self._allocate(signature)
+        del self._copies[len(signature) :]
+        for copies, positions in self._groups:
+            _torch.copy_all(copies, [tensors[at] for at in positions])
+        for at, kind in enumerate(signature):
+            if kind is None:
+                self._copies[at] = _clone(tensors[at])
+        self._plugins = self._host.state()
+        self.taken = True
+
+    def extend(self) -> None:
+        """Add the buffers of a model that was not known at `take`."""
+        known = {(id(table), name) for table, name, _ in self._slots}
+        for table, name, tensor in self._models.buffer_slots():
+            if (id(table), name) not in known:
+                self._slots.append((table, name, tensor))
+                self._copies.append(_clone(tensor))
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
+        for (table, name, tensor), saved in zip(self._slots, self._copies, strict=True):
+            table[name] = tensor  # forward may have put another in its place
+            if tensor is None or saved is None:
+                continue
+            if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
+                tensor.data = saved.clone()
+            elif tensor.layout != torch.strided:
+                tensor.copy_(saved)
+            elif not tensor.is_inference() and 0 not in _spread(tensor):
+                tensor.data.copy_(saved)  # keeps the version, for graphs that saved the buffer
+
+    def restore_plugins(self) -> None:
+        self._host.load_state(self._plugins)
+
+    def _allocate(self, signature: list[Any]) -> None:
+        self._signature, self._copies, self._groups = signature, [], []
+        groups: dict[Any, tuple[list[Tensor], list[int]]] = defaultdict(lambda: ([], []))
+        for at, kind in enumerate(signature):
+            copy = None
+            if kind is not None:
+                copy = self._budget.empty(*kind, "a copy of the buffers")  # type: ignore[call-arg]
+                groups[kind[1:]][0].append(copy)  # one kernel copies those of a dtype and device
+                groups[kind[1:]][1].append(at)
+            self._copies.append(copy)
+        self._groups = list(groups.values())
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _clone(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None or torch.nn.parameter.is_lazy(tensor) else tensor.detach().clone()
+
+
+def _spread(tensor: Tensor) -> list[int]:
+    """The strides that matter. An expanded buffer has a zero among them, and cannot be written."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def rewind_random(calls: list[RootCall]) -> None:
+    """Give back the random numbers that `calls` drew, unless the loop drew its own in between.
+
+    Those may have picked the next batch, and must not be drawn twice.
+    """
+    starts = [*(call.random_before for call in calls[1:]), RandomState.now()]
+    ends = [call.random_after for call in calls]
+    if calls and all(end and end.same_as(start) for end, start in zip(ends, starts, strict=True)):
+        calls[0].random_before.restore()

@@ -1,0 +1,116 @@
+"""What plugins are shown of a step, and what they may ask of it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opwatch.errors import OpwatchError
+
+if TYPE_CHECKING:
+    from opwatch.batches.batch import Batch
+    from opwatch.batches.stream import Handed
+    from opwatch.steps.passes import Pass
+    from opwatch.steps.rerun import Rerun
+    from opwatch.steps.tracker import Tracker
+
+
+class Step:
+    """One attempted update, applied or skipped. It can hold several batches."""
+
+    def __init__(self, tracker: Tracker, index: int, replaying: bool) -> None:
+        self.index = index
+        #: The loop is running this step for the second time.
+        self.replaying = replaying
+        #: The passes that have had their backward.
+        self.passes: list[Pass] = []
+        #: In `before_update`, the optimizer that is about to step.
+        self.optimizer: Optimizer | None = None
+        #: GradScaler's scale, if one is in use.
+        self.loss_scale: Tensor | None = None
+
+        self._tracker = tracker
+        self._began = time.perf_counter()
+        self._handed: list[Handed] = []
+        self._stepped: list[Optimizer] = []
+        self._zeroed: set[int] = set()  # the ids of the optimizers zeroed since the last backward
+        self._overflows: list[Callable[[], bool]] = []
+        self._applied = False  # some optimizer has changed the weights
+        self._updates_in_backward = False
+        self._regular = True  # every batch since the step began is in `_handed`
+        self._undo = self._rewinding = self._abandoned = False
+        self._otherwise: Callable[[], None] | None = None
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [handed.batch for handed in self._handed]
+
+    @property
+    def losses(self) -> list[Tensor]:
+        """What was given to each `backward()`, as scalars without GradScaler's scale."""
+        return [each.unscaled_loss() for each in self.passes if each.loss is not None]
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether GradScaler refuses the update in hand. May wait for the GPU."""
+        return bool(self._overflows) and self._overflows[-1]()
+
+    @property
+    def skipped(self) -> bool:
+        """Whether a plugin, GradScaler or the loop itself kept an update from being applied."""
+        return self._undo or self._abandoned or any(flag() for flag in self._overflows)
+
+    @property
+    def updates_in_backward(self) -> bool:
+        """Whether optimizers step from gradient hooks, so that no update can be withheld."""
+        return self._updates_in_backward
+
+    def skip(self) -> None:
+        """Withhold the update, and put buffers and plugin state back. For `before_update`."""
+        if self._updates_in_backward:
+            raise OpwatchError("cannot skip a step whose optimizer updates during backward")
+        self._undo = True
+
+    def check(self, flag: Tensor | bool, decide: Callable[[bool], None]) -> None:
+        """Call `decide` with whether `flag` is set on any rank. Every rank must call this.
+
+        A tensor is a float32 scalar, 0 or 1. While it is set, no update is applied before `decide`
+        has had the chance to skip or raise. With a fused optimizer that needs no wait up front:
+        the flag itself holds the update back, and `decide` is called just after.
+        """
+        self._tracker.check(flag, decide)
+
+    def share(self, text: str) -> list[str]:
+        """Every rank's `text`, in rank order. Every rank must call this."""
+        return self._tracker.ranks.share(text)
+
+    @property
+    def can_replay(self) -> bool:
+        return self._tracker.can_replay(self)
+
+    def replay(self, otherwise: Callable[[], None] | None = None) -> bool:
+        """Withhold the update, rewind, and have `batches()` hand the step's batches over again.
+
+        Returns False if that cannot be done. `otherwise` is called if the loop does not come back.
+        """
+        if self.can_replay:
+            self._rewinding, self._otherwise = True, otherwise
+        return self._rewinding
+
+    @property
+    def why_no_rerun(self) -> str | None:
+        return self._tracker.rerunner.why_not(self)
+
+    def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
+        """Run the model's recorded calls again, eagerly and unseen by the loop.
+
+        Plugins that want ops now, and did not when the step began, get them. Gradients and buffers
+        are the rerun's inside the `with` block, and the loop's own again after it. With
+        `zero_gradient`, backward starts from zero, as it would under the smallest loss scale.
+        """
+        return self._tracker.rerunner.run(self, zero_gradient)

@@ -1,0 +1,76 @@
+"""A plugin's standing request for tensors, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opwatch.batches import nesting
+from opwatch.batches.batch import Batch
+from opwatch.errors import ConfigError
+from opwatch.structure import tensors_in
+from opwatch.taps.selector import ROOT, Selector
+
+
+@dataclass(frozen=True, slots=True)
+class Selected:
+    #: The live tensor; with `#pick` or `batch:`, whatever is there. Copy what you keep.
+    value: Any
+    kind: str
+    #: Like `module:h.0.mlp`, `module:.#logits` or `param:h.0.weight`.
+    name: str
+    #: Counts from 0 for each name, in each step.
+    call: int
+    batch: Batch | None
+    training: bool
+    #: A checkpoint is computing call number `call` again. Only transforms see that.
+    recomputed: bool = False
+
+
+@dataclass(eq=False)
+class Tap:
+    plugin: str
+    selector: Selector
+    function: Callable[[Selected], Any]
+    when: Callable[[int], bool] | None
+    fired: bool = False
+    reported: bool = False
+
+
+def name_of(kind: str, path: str, key: str = "") -> str:
+    return f"{kind}:{path or ROOT}#{key}" if key else f"{kind}:{path or ROOT}"
+
+
+def parts(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+    """The dotted key, name and value of each part of `value` that `tap` selects."""
+    kind, pick = tap.selector.kind, tap.selector.pick
+    if pick is not None:
+        key, part = _picked(tap, path, value)
+        if part is not None:
+            yield key, name_of(kind, path, pick), part
+        return
+    found = list(tensors_in(value))
+    for key, tensor in found:
+        yield key, name_of(kind, path, key if len(found) > 1 else ""), tensor
+
+
+def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
+    pick, key = tap.selector.pick or "", ""
+    if isinstance(value, Tensor) and pick == "0":
+        return "", value  # modules return a tensor or a tuple, depending on their version
+    for word in pick.split("."):
+        items = {str(name): item for name, item in (nesting.children(value) or {}).items()}
+        if word not in items and word.isdecimal() and int(word) < len(items):
+            word = list(items)[int(word)]
+        if word not in items:
+            if any(sign in tap.selector.glob for sign in "*?["):
+                return key, None  # other modules that the glob covers may have it
+            has = f"it has {', '.join(items)}" if items else f"it is a {type(value).__name__}"
+            raise ConfigError(
+                f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
+            )
+        key, value = nesting.dotted(key, word), items[word]
+    return key, value
