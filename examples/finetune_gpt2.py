@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 on questions and answers. It has a fault, and no monitoring of its own.
 
 The loss is averaged over each sample's answer. One question is so long that truncation leaves
-no answer, and that average is 0/0. Run it plainly and the loss turns NaN; `--no-fault` mends it.
+no answer, and that average is 0/0. Run plainly, it ruins the weights; `--no-fault` mends it.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MAX_TOKENS = 32
-IGNORED = -100
 PAIRS = [
     ("What do bees make?", "Bees make honey and wax."),
     ("Why is the sea salty?", "Rivers wash minerals out of rocks and into it."),
@@ -39,13 +38,13 @@ class AnswerLoss(nn.Module):
         super().__init__()
         self.guard_empty = guard_empty
 
-    def forward(self, logits, labels):
-        logits, labels = logits[:, :-1], labels[:, 1:]
-        per_token = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        answer_tokens = (labels != IGNORED).sum(dim=1)
+    def forward(self, logits, input_ids, answer_mask):
+        logits, targets, mask = logits[:, :-1], input_ids[:, 1:], answer_mask[:, 1:]
+        per_token = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        answer_tokens = mask.sum(dim=1)
         if self.guard_empty:
             answer_tokens = answer_tokens.clamp(min=1)
-        per_sample = per_token.view_as(labels).sum(dim=1) / answer_tokens  # the fault
+        per_sample = (per_token.view_as(mask) * mask).sum(dim=1) / answer_tokens  # the fault
         return per_sample.mean()
 
 
@@ -55,9 +54,9 @@ class Answerer(nn.Module):
         self.gpt2 = AutoModelForCausalLM.from_pretrained(pretrained)
         self.answer_loss = AnswerLoss(guard_empty)
 
-    def forward(self, input_ids, attention_mask, labels):
+    def forward(self, input_ids, attention_mask, answer_mask):
         logits = self.gpt2(input_ids=input_ids, attention_mask=attention_mask).logits
-        return self.answer_loss(logits, labels)
+        return self.answer_loss(logits, input_ids, answer_mask)
 
 
 def encode(tokenizer, question, answer):
@@ -70,7 +69,7 @@ def encode(tokenizer, question, answer):
     return {
         "input_ids": fit(prompt + reply, tokenizer.eos_token_id),
         "attention_mask": fit([1] * len(prompt + reply), 0),
-        "labels": fit([IGNORED] * len(prompt) + reply, IGNORED),
+        "answer_mask": fit([0] * len(prompt) + [1] * len(reply), 0),
     }
 
 
