@@ -241,3 +241,8 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """The scale on its device; `get_scale()` would wait for it."""
     return scaler._scale if scaler.is_enabled() else None
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
