@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from opwatch.gpu.slots import Slots as Slots
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
+    from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
 
 _HOMES = {
     "Batch": "batches.batch",
+    "CheckpointLog": "taps.checkpoints",
     "Context": "context",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",

@@ -28,6 +28,8 @@ class Selected:
     training: bool
     #: A checkpoint is computing call number `call` again. Only transforms see that.
     recomputed: bool = False
+    #: For transforms: the tensor's dotted key in its value, however the selector picked it.
+    key: str = ""
 
 
 @dataclass(eq=False)

@@ -21,6 +21,7 @@ from opwatch.steps.optimizers import parameters_of
 from opwatch.steps.passes import Pass
 from opwatch.taps import transforms, watches
 from opwatch.taps.numbering import Call, Numbering
+from opwatch.taps.parameters import Parameters
 from opwatch.taps.selected import Tap, name_of, parts
 from opwatch.taps.selector import ROOT
 from opwatch.text import nearest
@@ -44,7 +45,7 @@ class Taps:
         self._by_path: dict[str, tuple[ByKind, ByKind]] = {}
         self._numbering = Numbering()
         self._until_next_step = ExitStack()
-        self._parameters: list[dict[str, Tensor]] = []  # those replaced in each running call
+        self._parameters = Parameters(tracker, lambda: self._numbering)
 
     def plan(self, index: int) -> None:
         """Pick the taps that are due in step `index`."""
@@ -61,9 +62,7 @@ class Taps:
         self.listeners = [Listener(self._on_op)] if watching["op"] else []
         self._tracker.calls.interceptor = self if changes or on_modules else None
         if changing["param"]:
-            original = nn.Module.__getattr__
-            self._until_next_step.callback(setattr, nn.Module, "__getattr__", original)
-            nn.Module.__getattr__ = self._replacing_parameters(original)  # type: ignore[method-assign]
+            self._until_next_step.enter_context(self._parameters.replacing(changing["param"]))
 
     def close(self) -> None:
         self._until_next_step.close()
@@ -94,19 +93,17 @@ class Taps:
                 given = self._pass("input", path, dict(enumerate(args)) | kwargs, call)
                 args = tuple(given[at] for at in range(len(args)))
                 kwargs = {name: given[name] for name in kwargs}
-        self._parameters.append({})
-        try:
-            output = invoke(module, *args, **kwargs)
-        finally:
-            self._parameters.pop()
+        output = self._parameters.invoke(invoke, module, args, kwargs)
         if call is None:
             return output
         output = self._pass("module", path, output, call)
         if "grad" in watching or "grad" in changing:
             with bus.paused(differentiable=True):
                 first = Call(call.number, call.batch, call.training)
-                for tap in changing.get("grad", ()):
-                    self._hook(tap, path, output, partial(transforms.change, call=first, bus=bus))
+                changes = changing.get("grad", ())
+                transforms.change_gradients(
+                    changes, path, output, first, bus, self._until_next_step
+                )
                 for tap in watching.get("grad", ()):
                     self._hook(tap, path, output, partial(self._show_gradient, call=first))
         return output
@@ -139,31 +136,6 @@ class Taps:
 
         self._by_path[path] = matching(self._watching), matching(self._changing)
         return self._by_path[path]
-
-    def _replacing_parameters(self, original: Any) -> Any:
-        """Parameters are read through `__getattr__`, also where their owner is never called."""
-        tracker = self._tracker
-
-        def __getattr__(module: nn.Module, name: str) -> Any:
-            value = original(module, name)
-            if not self._parameters or tracker.calls.idle or not isinstance(value, nn.Parameter):
-                return value
-            if (member := tracker.models.members.get(id(module))) is None:
-                return value
-            path, replaced = f"{member.path}.{name}".lstrip("."), self._parameters[-1]
-            if path not in replaced:
-                replaced[path] = self._replace_parameter(path, value)
-            return replaced[path]
-
-        return __getattr__
-
-    def _replace_parameter(self, path: str, value: Tensor) -> Tensor:
-        tracker, name = self._tracker, name_of("param", path)
-        if wanting := [tap for tap in self._changing["param"] if tap.selector.matches(path)]:
-            call = self._numbering.call(name, tracker.batch, tracker.training)
-            for tap in wanting:
-                value = transforms.change(tap, name, value, call, tracker.bus)
-        return value
 
     # Everything else. The bus is paused.
 

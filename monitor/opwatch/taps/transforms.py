@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from opwatch.batches.nesting import dotted
 from opwatch.bus.dispatch import Bus
 from opwatch.errors import OpwatchError
-from opwatch.structure import map_tensors
+from opwatch.structure import map_tensors, tensors_in
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, parts
 
 KINDS = ("module", "input", "param", "grad")
 
 
-def change(tap: Tap, name: str, tensor: Tensor, call: Call, bus: Bus) -> Tensor:
+def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) -> Tensor:
     tap.fired = True
-    kind = tap.selector.kind
-    selected = Selected(tensor, kind, name, call.number, call.batch, call.training, call.recomputed)
+    selected = Selected(
+        tensor,
+        tap.selector.kind,
+        name,
+        call.number,
+        call.batch,
+        call.training,
+        call.recomputed,
+        key,
+    )
     with bus.paused(differentiable=True):
         result = tap.function(selected)
         if not isinstance(result, Tensor):
@@ -35,9 +46,29 @@ def change(tap: Tap, name: str, tensor: Tensor, call: Call, bus: Bus) -> Tensor:
 def change_parts(taps: Iterable[Tap], path: str, value: Any, call: Call, bus: Bus) -> Any:
     for tap in taps:
         changed = {
-            key: change(tap, name, part, call, bus)
-            for key, name, part in parts(tap, path, value)
-            if isinstance(part, Tensor)
+            key: change(tap, name, key, tensor, call, bus)
+            for key, name, tensor in _tensors(tap, path, value)
         }
         value = map_tensors(value, changed.get)
     return value
+
+
+def change_gradients(
+    taps: Iterable[Tap], path: str, output: Any, call: Call, bus: Bus, until_next_step: ExitStack
+) -> None:
+    def hook(tap: Tap, name: str, key: str, gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else change(tap, name, key, gradient, call, bus)
+
+    for tap in taps:
+        for key, name, tensor in _tensors(tap, path, output):
+            if tensor.requires_grad:
+                handle = tensor.register_hook(partial(hook, tap, name, key))
+                if tensor.is_leaf:  # its hooks outlive the graph
+                    until_next_step.enter_context(handle)
+
+
+def _tensors(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
+    """Like `parts`, but a pick that holds several tensors gives each of them."""
+    for key, name, part in parts(tap, path, value):
+        for inner, tensor in tensors_in(part):
+            yield (dotted(key, inner), f"{name}.{inner}", tensor) if inner else (key, name, tensor)

@@ -1,0 +1,121 @@
+"""Replaces what `module.weight` gives inside forward calls. The parameter is never touched."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opwatch import _torch
+from opwatch.taps import checkpoints, transforms
+from opwatch.taps.numbering import Numbering
+from opwatch.taps.selected import Tap, name_of
+
+if TYPE_CHECKING:
+    from opwatch.steps.tracker import Tracker
+
+# These look a parameter up to manage it, not to compute with it.
+_MANAGERS = ("torch.distributed.", "torch.nn.modules.module", "accelerate.")
+
+
+class _Frame(NamedTuple):
+    """A running module call, and the parameters replaced in it."""
+
+    module: nn.Module
+    mode: object
+    replaced: dict[str, Tensor]
+
+
+def _mode() -> object:
+    """A replacement holds only while this stays the same: a checkpoint must make its own."""
+    return checkpoints.region(), torch.is_grad_enabled()
+
+
+class Parameters:
+    """Parameters are read through `__getattr__`, also where their owner is never called."""
+
+    def __init__(self, tracker: Tracker, numbering: Callable[[], Numbering]) -> None:
+        self._tracker, self._numbering = tracker, numbering
+        self._taps: list[Tap] = []
+        self._frames: list[_Frame] = []
+        self._wanted: dict[tuple[int, str], tuple[str, list[Tap]]] = {}
+        self._matched: list[Tap] = []
+        self._generation: int | None = None
+
+    @contextmanager
+    def replacing(self, taps: list[Tap]) -> Iterator[None]:
+        original = nn.Module.__getattr__
+
+        def __getattr__(module: nn.Module, name: str) -> Any:
+            value = original(module, name)
+            if isinstance(value, nn.Parameter) and not self._tracker.calls.idle:
+                return self._read(module, name, value)
+            return value
+
+        if taps != self._matched:
+            self._matched, self._generation = taps, None
+        self._taps = taps
+        nn.Module.__getattr__ = __getattr__  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            nn.Module.__getattr__ = original  # type: ignore[method-assign]
+            self._taps = []
+
+    def invoke(
+        self, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        if not self._taps:
+            return function(module, *args, **kwargs)
+        self._frames.append(_Frame(module, _mode(), {}))
+        try:
+            return function(module, *args, **kwargs)
+        finally:
+            self._frames.pop()
+
+    def _read(self, module: nn.Module, attribute: str, value: Tensor) -> Tensor:
+        frame = self._frames[-1] if self._frames else None
+        # A checkpointed function, unlike a module, is recomputed outside any call.
+        if frame is None and not (_torch.current_node() is not None and torch.is_grad_enabled()):
+            return value
+        if self._generation != self._tracker.models.generation:
+            self._match()
+        if (wanted := self._wanted.get((id(module), attribute))) is None:
+            return value
+        name, taps = wanted
+        if frame is None and not self._numbering().is_checkpointed(name):
+            return value
+        if sys._getframe(2).f_globals.get("__name__", "").startswith(_MANAGERS):
+            return value
+        at_rest = _torch.is_distributed(value) and (frame is None or frame.module is not module)
+        if at_rest or nn.parameter.is_lazy(value):  # FSDP2's shard; a lazy module's stand-in
+            return value
+        replaced = frame.replaced if frame is not None and frame.mode == _mode() else {}
+        if name not in replaced:
+            tracker = self._tracker
+            call = self._numbering().call(name, tracker.batch, tracker.training)
+            for tap in taps:
+                value = transforms.change(tap, name, "", value, call, tracker.bus)
+            replaced[name] = value
+        return replaced[name]
+
+    def _match(self) -> None:
+        """A tied parameter has one name, its first, and is selected by any of its paths."""
+        models = self._tracker.models
+        names = {id(tensor): path for path, tensor in models.parameters().items()}
+        places: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
+        for member in list(models.members.values()):
+            if not member.wrapper and (module := member.ref()) is not None:
+                for attribute, tensor in _torch.own_parameters(module).items():
+                    if id(tensor) in names:
+                        path = f"{member.path}.{attribute}".lstrip(".")
+                        places[names[id(tensor)]][id(module), attribute] = path
+        self._wanted, self._generation = {}, models.generation
+        for name, paths in places.items():
+            if taps := [t for t in self._taps if any(map(t.selector.matches, paths.values()))]:
+                self._wanted |= dict.fromkeys(paths, (name_of("param", name), taps))
