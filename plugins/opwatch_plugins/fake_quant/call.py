@@ -40,6 +40,7 @@ class Call:
     state: Tensor | None = None
     scales: Tensor | None = None  # if given, they overrule `source`
     share: Callable[[Tensor], object] | None = None  # raises peaks to those of other ranks
+    empty: Callable[..., Tensor] = torch.empty  # allocates a new state
     tally: Tensor | None = None
     unclipped: Tensor | None = None
 
@@ -47,6 +48,10 @@ class Call:
         """The quantized tensor."""
         result: Tensor = _StraightThrough.apply(x, self)
         return result
+
+    def again(self) -> Call:
+        """A call that quantizes as this one did, and changes nothing."""
+        return Call(self.scheme, Source.TENSOR, scales=self.scales)
 
     def look(self, x: Tensor) -> None:
         """Update the observer and the tally as `run` would, without making a result."""
@@ -94,7 +99,8 @@ class Call:
             return self.scales, None
         state = None if self.source is Source.TENSOR else self._state_for(shape, x.device)
         if self.source is Source.FROZEN and state is not None:
-            return state[0].view(torch.float32), None
+            self.scales = state[0].view(torch.float32)
+            return self.scales, None
         if tiling.grouped and (state is None or scheme.observer == "abs_max") and not self.share:
             return None, state
         if tiling.elements:
@@ -127,7 +133,8 @@ class Call:
                 f"{size / 2**30:.1f} GiB, and the limit is 1 GiB: shorten the window"
             )
         with torch.inference_mode(False):  # the state outlives the mode of its first call
-            self.state = torch.zeros((scheme.state_rows, *shape), dtype=torch.int32, device=device)
+            rows = (scheme.state_rows, *shape)
+            self.state = self.empty(rows, dtype=torch.int32, device=device).zero_()
         return self.state
 
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opwatch.gpu.kernel import Kernel
+from opwatch.plugin import Kernel
 from opwatch_plugins.fake_quant.scheme import Scheme, Tiling
 
 THREADS = 256
 TILE = 4 * THREADS  # packs that a block takes at a time
 REDUCING_BLOCKS = 8192  # each block of a reduction ends in atomics, so there are few
 COLUMN_BLOCKS = 16384
-STACK_ROWS = 16  # packs that fit a thread's registers
+STACK_ROWS = 16  # of four elements each: as much as fits a thread's registers
 
 _QUANTIZE = files(__package__).joinpath("quantize.cu").read_text(encoding="utf-8")
 _OBSERVE = files(__package__).joinpath("observe.cu").read_text(encoding="utf-8")
@@ -174,6 +174,7 @@ def _walks(tiling: Tiling, pack: int, reduces: bool, own_scales: bool) -> tuple[
         slabs, rows, columns, count = tiling.outer, tiling.length, tiling.inner, tiling.inner
         pack = 1 if columns % pack else pack
         if own_scales and rows <= STACK_ROWS:
+            pack = min(pack, 4)
             stacks = runs("STACKS", 0, elements, pack, columns)
             return (stacks._replace(blocks=_ceil(tiling.scales // pack, THREADS)),)
     else:

@@ -2,7 +2,7 @@
 // kernels.py picks a variant by defining these names.
 #ifndef DTYPE
 #define DTYPE BFLOAT16
-#define PACK 8           // elements in one load: 16 bytes' worth, or 1
+#define PACK 8           // elements in one load: up to 16 bytes' worth
 #define LAYOUT CHANNELS
 #define FORMAT INT
 #define HALF_AWAY true
@@ -54,7 +54,7 @@ struct Job {
 
 // ---- Loading and storing
 
-constexpr int WORDS = PACK > 1 ? 4 : 1;
+constexpr int WORDS = DTYPE == FLOAT32 ? PACK : (PACK + 1) / 2;
 struct alignas(4 * WORDS) Pack { unsigned words[WORDS]; };
 
 // What lies outside the tensor reads as NaN, which no maximum takes.

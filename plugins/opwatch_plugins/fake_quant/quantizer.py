@@ -8,6 +8,7 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
+from opwatch.plugin import CheckpointLog
 from opwatch_plugins.fake_quant.call import Call, Source
 from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, Rounding, Scheme
 
@@ -59,6 +60,7 @@ class FakeQuantizer(nn.Module):
                 for fault in error.errors()
             )
             raise QuantizerError(f"FakeQuantizer: {'; '.join(faults)}") from None
+        self._checkpointed: CheckpointLog[Call] = CheckpointLog()
         self.register_buffer("state", torch.zeros(0, dtype=torch.int32))
         self.register_load_state_dict_pre_hook(_make_room)
 
@@ -69,9 +71,12 @@ class FakeQuantizer(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
+        if (first := self._checkpointed.recall()) is not None:
+            return first.again().run(x)
         state = self.state if self.state.numel() else None
         call = Call(self._scheme, Source.OBSERVER if self.training else Source.FROZEN, state)
         result = call.run(x)
+        self._checkpointed.record(call.again())
         if call.state is not state and call.state is not None:
             self.state = call.state
         return result

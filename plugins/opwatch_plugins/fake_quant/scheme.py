@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-import pydantic
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from opwatch import ConfigError
 
@@ -61,24 +61,28 @@ class Tiling(NamedTuple):
         return Tiling(1, 1, self.elements, False)
 
 
-class Scheme(pydantic.BaseModel):
+class Scheme(BaseModel):
     """The options that `FakeQuantizer` and a rule have in common."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
-    bits: int = 8
-    format: Format = "int"
-    observer: Observer = "abs_max"
-    rounding: Rounding = "half_away"
-    narrow_range: bool = True
-    axis: int | None = None
-    group_size: int | None = None
-    window: int = 10000
-    rate: float = 0.9
-    dequantize: bool = True
-    zero_clipped_grad: bool = False
+    bits: int = Field(default=8, description="The width of an integer, from 2 to 16.")
+    format: Format = Field(default="int", description="The number format.")
+    observer: Observer = Field(default="abs_max", description="How the scale follows the data.")
+    rounding: Rounding = Field(default="half_away", description="Where an integer's ties go.")
+    narrow_range: bool = Field(default=True, description="Leaves out the most negative integer.")
+    axis: int | None = Field(
+        default=None, description="Has one scale for each index, or has groups or blocks along it."
+    )
+    group_size: int | None = Field(default=None, description="The elements that share a scale.")
+    window: int = Field(default=10000, description="The calls that range_abs_max looks back on.")
+    rate: float = Field(default=0.9, description="The weight of history in the two averages.")
+    dequantize: bool = Field(default=True, description="False gives the levels themselves.")
+    zero_clipped_grad: bool = Field(
+        default=False, description="Zeroes the gradient where a value was clipped."
+    )
 
-    @pydantic.model_validator(mode="after")
+    @model_validator(mode="after")
     def _check(self) -> Self:
         if fault := self.fault():
             raise ValueError(fault)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opwatch.gpu.slots import Readout
+from opwatch.plugin import Readout
 from opwatch_plugins.fake_quant.scheme import Scheme
 
 

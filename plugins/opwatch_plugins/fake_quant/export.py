@@ -1,0 +1,74 @@
+"""Scales and quantized weights as safetensors. docs/fake_quant.md describes the format."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from opwatch import OpwatchError
+from opwatch_plugins.fake_quant import reference
+from opwatch_plugins.fake_quant.call import Call, Source, prepared
+from opwatch_plugins.fake_quant.scheme import Scheme
+
+VERSION = 1
+
+
+class Export:
+    """Gathers tensors on the CPU, where the arithmetic gives the same bits as on a GPU."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        self._described: dict[str, dict[str, Any]] = {}
+
+    def add_scale(self, name: str, scheme: Scheme, state: Tensor | None) -> None:
+        self._described[name] = {
+            "format": scheme.format,
+            "bits": scheme.width,
+            "rounding": scheme.rounding if scheme.format == "int" else "half_even",
+            "lowest": scheme.lowest,
+            "highest": scheme.highest,
+            "axis": -1 if scheme.group and scheme.axis is None else scheme.axis,
+            "group_size": scheme.group,
+        }
+        if state is not None:
+            self._tensors[f"{name}/scale"] = state[0].view(torch.float32).to("cpu", copy=True)
+
+    def add_weight(self, name: str, scheme: Scheme, state: Tensor | None, weight: Tensor) -> None:
+        """Without a state, the weight has its own scales."""
+        gather = getattr(weight, "full_tensor", None)  # FSDP2 shards it
+        weight = (gather() if gather else weight).detach().cpu()
+        if not weight.isfinite().all():
+            raise OpwatchError(f"cannot export {name}: it holds a NaN or an infinity")
+        if not weight.numel():
+            return
+        scheme = scheme.model_copy(update={"dequantize": False})
+        weight = prepared(weight.contiguous(), scheme)
+        call = (
+            Call(scheme, Source.OBSERVER) if state is None else Call(scheme, Source.FROZEN, state)
+        )
+        if state is None:
+            call.scheme = scheme.model_copy(update={"observer": "abs_max"})
+        self._tensors[f"{name}/levels"] = call.compute(weight).to(_level_dtype(scheme))
+        self.add_scale(name, scheme, call.state)
+        tiling, shape = scheme.tile(weight.shape, weight.stride())
+        grid = reference.grid_of(weight, tiling, scheme, self._tensors.get(f"{name}/scale"))
+        self._tensors[f"{name}/step"] = grid.step.reshape(shape)
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        described = json.dumps({"version": VERSION, "tensors": self._described})
+        partial = path.with_name(f"{path.name}.partial")
+        save_file(self._tensors, partial, metadata={"opwatch.fake_quant": described})
+        partial.replace(path)
+
+
+def _level_dtype(scheme: Scheme) -> torch.dtype:
+    if scheme.format == "int":
+        return torch.int8 if scheme.bits <= 8 else torch.int16
+    # E4M3 holds every E2M1 value too.
+    return torch.float8_e5m2 if scheme.format == "fp8_e5m2" else torch.float8_e4m3fn

@@ -1,0 +1,206 @@
+"""The `fake_quant` plugin: applies rules to the tensors of a running model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opwatch import hookimpl
+from opwatch.plugin import Context, Selected, Step
+from opwatch_plugins.fake_quant import checkpoint
+from opwatch_plugins.fake_quant.call import Call, Source
+from opwatch_plugins.fake_quant.config import FakeQuantConfig, Rule
+from opwatch_plugins.fake_quant.export import Export
+from opwatch_plugins.fake_quant.quantizer import check_state
+from opwatch_plugins.fake_quant.scheme import QuantizerError
+from opwatch_plugins.fake_quant.stats import Outbox, Record, new_tally
+
+
+class FakeQuant:
+    """Trains in low precision, and reports what each tensor loses."""
+
+    Config = FakeQuantConfig
+
+    def __init__(self, config: FakeQuantConfig, context: Context) -> None:
+        self.config, self.context = config, context
+        self._rule_of: dict[str, int] = {}
+        self._states: dict[str, Tensor] = {}
+        self._idle_rules = {index for index, rule in enumerate(config.rules) if not rule.skip}
+        self._used: dict[tuple[str, int], Call] = {}  # this step's calls, ready to repeat
+        self._records: dict[str, Record] = {}
+        self._outbox = Outbox()
+        self._empty = partial(context.empty, purpose="an observer's state")
+        self._undo = ExitStack()
+        self._group: dist.ProcessGroup | None = None
+        # Measuring alone costs nothing between reports, unless an observer has to keep up.
+        forgetful = all(rule.observer == "abs_max" for rule in config.rules)
+        idle = not config.apply and forgetful and config.freeze_step is None and not config.export
+        when = self._reports if idle else self._has_started
+        for index, rule in enumerate(config.rules):
+            context.transform(rule.select, partial(self._transform, index), when)
+
+    def export(self, path: str | PathLike[str] | None = None) -> Path:
+        """Write scales and quantized weights, as evaluation would use them now, to safetensors.
+
+        Rank 0 writes. Where parameters are sharded, every rank must call this.
+        """
+        export = Export()
+        weights = {f"param:{path}": p for path, p in self.context.named_parameters().items()}
+        for name in dict.fromkeys([*weights, *self._states]):
+            index = self._rule_of.get(name, self.config.first_match(name))
+            if index is None or (rule := self.config.rules[index]).skip:
+                continue
+            with self._naming(index, name):
+                own = self._source(name, rule, training=False) is Source.TENSOR
+                state = None if own else self._state(name, rule)
+                if name not in weights:
+                    export.add_scale(name, rule, state)
+                elif weights[name].is_floating_point():
+                    export.add_weight(name, rule, state, weights[name])
+        path = self.context.plugin_dir / "quantized.safetensors" if path is None else Path(path)
+        if self.context.rank == 0:
+            export.write(path)
+        return path
+
+    @hookimpl
+    def on_start(self) -> None:
+        if self.config.apply and any(
+            r.select.kind in ("input", "module") for r in self.config.rules
+        ):
+            # In evaluation, nn.TransformerEncoderLayer would not call the modules inside it.
+            mha = torch.backends.mha
+            self._undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+
+    @hookimpl
+    def on_step_begin(self, step: Step) -> None:
+        self._used.clear()
+        self._records.clear()
+        if self.config.share_scales and self._group is None:
+            self._group = self.context.process_group()
+
+    @hookimpl
+    def on_step_end(self, step: Step) -> None:
+        self._outbox.send(step.index, list(self._records.values()))
+        self._records.clear()
+        self._used.clear()
+        self._report(wait=False)
+
+    @hookimpl
+    def on_close(self, error: BaseException | None) -> None:
+        self._undo.close()
+        self._report(wait=True)
+        if error is None and self._rule_of:
+            self._warn_of_idle_rules()
+        if self.config.export and error is None:
+            self.context.log.info("quant_export", path=self.export())
+
+    @hookimpl
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.pack(self._states)
+
+    @hookimpl
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._states = checkpoint.unpack(state)
+
+    def _has_started(self, step: int) -> bool:
+        return step >= self.config.start_step
+
+    def _reports(self, step: int) -> bool:
+        every, age = self.config.every_steps, step - self.config.start_step
+        return every is not None and age >= 0 and age % every == 0
+
+    def _report(self, *, wait: bool) -> None:
+        for fields in self._outbox.arrived(wait=wait):
+            self.context.log.info("quant_stats", **fields)
+
+    def _warn_of_idle_rules(self) -> None:
+        for index in sorted(self._idle_rules):
+            message = (
+                f"{self.context.name}: rule {index} ({self.config.rules[index].select}) quantized "
+                "nothing: no floating-point tensor that it matches got past the rules above it"
+            )
+            self.context.log.warning("quant_rule_unused", rule=index, message=message)
+
+    def _transform(self, index: int, selected: Selected) -> Tensor:
+        x: Tensor = selected.value
+        # One name for one tensor, however it was picked and whatever came with it this time.
+        name = selected.name.partition("#")[0]
+        name = name if selected.key in ("", "0") else f"{name}#{selected.key}"
+        rule = self.config.rules[index]
+        if self._rule_of.setdefault(name, index) != index or rule.skip:
+            return x
+        if not x.is_floating_point():  # token ids and masks, among a module's inputs
+            return x
+        self._idle_rules.discard(index)
+        with self._naming(index, name):
+            call = self._plan(name, index, selected)
+            if self.config.apply:
+                x = call.run(x)
+            elif selected.training and not selected.recomputed:
+                call.look(x)
+        if call.state is not None:
+            self._states[name] = call.state
+        if selected.training and not selected.recomputed:
+            self._used.setdefault((name, _turn(rule, selected)), call.again())
+        return x
+
+    def _plan(self, name: str, index: int, selected: Selected) -> Call:
+        rule, x = self.config.rules[index], selected.value
+        # Seen before in this step: a checkpoint is recomputing it, or the monitor is rerunning it.
+        if selected.training and (first := self._used.get((name, _turn(rule, selected)))):
+            return first.again()
+        training = selected.training and not selected.recomputed
+        source = self._source(name, rule, training)
+        call = Call(rule, source, self._state(name, rule), empty=self._empty)
+        if source is Source.OBSERVER and self._group and rule.select.kind in ("input", "module"):
+            call.share = partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=self._group)
+        repeated_weight = rule.is_weight and name in self._records
+        if training and self._reports(self.context.step) and x.numel() and not repeated_weight:
+            call.tally = self._tally(name, index, x)
+        return call
+
+    @contextmanager
+    def _naming(self, index: int, name: str) -> Iterator[None]:
+        try:
+            yield
+        except QuantizerError as error:
+            place = f"plugins.{self.context.name}.rules.{index} ({self.config.rules[index].select})"
+            raise QuantizerError(f"{place} cannot quantize {name}: {error}") from None
+
+    def _state(self, name: str, rule: Rule) -> Tensor | None:
+        if (state := self._states.get(name)) is not None:
+            check_state(state, rule, "state")
+        return state
+
+    def _source(self, name: str, rule: Rule, training: bool) -> Source:
+        freeze_step = self.config.freeze_step
+        frozen = freeze_step is not None and self.context.step >= freeze_step
+        if rule.stateless:
+            return Source.TENSOR
+        if training:
+            return Source.FROZEN if frozen and name in self._states else Source.OBSERVER
+        # A weight has moved since its last forward pass, and the next would scale it anew.
+        follows = rule.is_weight and rule.observer == "abs_max" and not frozen
+        return Source.TENSOR if follows else Source.FROZEN
+
+    def _tally(self, name: str, index: int, x: Tensor) -> Tensor:
+        if name not in self._records:
+            self._records[name] = Record(name, index, self.config.rules[index], new_tally(x.device))
+        record = self._records[name]
+        record.calls += 1
+        record.elements += x.numel()
+        return record.tally
+
+
+def _turn(rule: Rule, selected: Selected) -> int:
+    """However often a step uses a weight, it adds one value to an observer's history."""
+    return 0 if rule.is_weight and rule.observer != "abs_max" else selected.call
