@@ -41,6 +41,11 @@ def wrap_batches(batches: Iterator[Batch], training: bool | None) -> Iterator[Ba
 
 
 @hookspec
+def on_hand_over(batch: Batch) -> None:
+    """The loop is about to get `batch`, on the thread that asked. Fires again in a rewound step."""
+
+
+@hookspec
 def on_step_begin(step: Step) -> None:
     """A step begins. A rewound step begins again, with `step.replaying` set."""
 

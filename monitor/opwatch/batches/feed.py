@@ -114,6 +114,9 @@ class Feed:
                 handed = Handed(batch, stream, next(self._numbers), asked_at)
                 if tracker.rewinds and stream.training is not False and not stream.only_evaluated:
                     handed.keep(clone=self._clones is not False)
+            if handed is not None:
+                for on_hand_over in tracker.host.functions("on_hand_over").values():
+                    on_hand_over(batch=handed.batch)
         if handed is None:
             stream.exhausted = stream.closed = True
         else:

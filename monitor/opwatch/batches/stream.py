@@ -65,9 +65,7 @@ class Handed:
         """The batch before the loop changed it, as far as that was kept."""
         if self.random is None:
             return self.batch
-        batch = Batch(self._kept, self.batch.layout)
-        batch.borrowed, batch.training = self.batch.borrowed, self.batch.training
-        return batch
+        return self.batch.with_data(self._kept)
 
     def repeat(self, number: int) -> Handed:
         assert self.random is not None
