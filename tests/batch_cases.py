@@ -91,7 +91,7 @@ def rich_batch(ids, device="cpu"):
             "word_offsets": ints(marks(sentences)),
             "words": ints(words),
         },
-        "tree": Tree(ints(map(len, docs)), ints(map(len, sentences)), ints(words, torch.uint8)),
+        "tree": Tree(ints(map(len, docs)), ints(map(len, sentences)), ints(words, torch.int16)),
         "rows": rows,
         "targets": [{"box": row[:1], "name": f"b{i}"} for i, row in zip(ids, rows, strict=True)],
         "sparse": keyed(ids, device=device),

@@ -1,0 +1,197 @@
+"""The hooks: which loops are balanced, and which weight belongs to the batch in hand."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from itertools import count
+
+import torch
+import torch.distributed as dist
+
+from opwatch import ConfigError, OpwatchError, hookimpl
+from opwatch.plugin import Batch, Context, Step
+from opwatch_plugins.balance.config import BalanceConfig
+from opwatch_plugins.balance.link import Link
+from opwatch_plugins.balance.loop import Loop
+from opwatch_plugins.balance.watchdog import Watchdog
+
+
+class Balance:
+    """Uneven ranks finish together, use every sample once, and get the right gradient."""
+
+    Config = BalanceConfig
+
+    def __init__(self, config: BalanceConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        self._link: Link | None = None
+        self._watchdog: Watchdog | None = None
+        self._numbers = count()
+        self._open: dict[int, int] = {}  # balanced loops under way -> the steps before each
+        self._left: int | None = None  # the last loop, if this rank left it early
+        self._steps = 0
+        self._weight, self._borrowed = 1.0, False
+        self._weight_read = self._seen_training_mode = False
+        self._passing_through = self._misjudged = False
+        self._warned: set[str] = set()
+
+    @property
+    def loss_weight(self) -> float:
+        """What to multiply this rank's mean loss by, for the batch in hand."""
+        self._weight_read = True
+        return self._weight
+
+    @property
+    def borrowed(self) -> bool:
+        """Whether the batch in hand is another rank's sample, which must not be counted."""
+        return self._borrowed
+
+    @hookimpl
+    def on_start(self) -> None:
+        _refuse_trainer()
+        self._note_training_mode()
+
+    @hookimpl
+    def wrap_batches(
+        self, batches: Iterator[Batch], training: bool | None
+    ) -> Iterator[Batch] | None:
+        _refuse_trainer()
+        if not (dist.is_available() and dist.is_initialized()):
+            return None
+        alone = dist.get_world_size(self._context.data_group) == 1
+        return None if alone else self._iterate(batches, training)
+
+    @hookimpl
+    def on_hand_over(self, batch: Batch) -> None:
+        self._hold(batch)
+
+    @hookimpl
+    def on_batch(self, batch: Batch) -> None:
+        self._hold(batch)  # a loop that fetches ahead is not at the batch last handed over
+
+    @hookimpl
+    def on_step_begin(self, step: Step) -> None:
+        if not self._steps:
+            _refuse_trainer()
+            self._note_training_mode()
+
+    @hookimpl
+    def on_step_end(self, step: Step) -> None:
+        self._steps += 1
+        if self._watchdog is not None:
+            self._watchdog.idle()
+            if self._watchdog.verdict is not None:  # an aborted NCCL group raises nothing itself
+                raise OpwatchError(self._watchdog.verdict)
+        if self._passing_through and step.losses:
+            self._misjudged = True
+            self._warn(
+                "balance_late",
+                "a loop that began like evaluation trains the model, and its first step was not "
+                "balanced. Pass training=True to batches(), or call model.train() before the loop",
+            )
+        if any(batch.weight != 1 for batch in step.batches):
+            self._check_use_of_weight(step)
+
+    @hookimpl
+    def on_close(self, error: BaseException | None) -> None:
+        if self._link is None or self._watchdog is None:
+            return
+        self._watchdog.stop()
+        if self._left is None or not isinstance(error, RuntimeError):
+            return
+        if self._watchdog.verdict is not None:
+            raise OpwatchError(self._watchdog.verdict) from error
+        # One of the model's own collectives broke, and its error names only a socket.
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            self._watchdog.release_others()
+            raise OpwatchError(self._link.explain_absence(self._left)) from error
+
+    def _iterate(self, batches: Iterator[Batch], training: bool | None) -> Iterator[Batch]:
+        outer = (self._weight, self._borrowed) if self._open else None
+        try:
+            if training is None and self._looks_like_evaluation():
+                self._misjudged = False
+                for batch in batches:
+                    self._passing_through = True
+                    yield batch
+                    if self._misjudged:
+                        break
+                else:
+                    return
+            yield from self._balanced(batches, training)
+        finally:
+            self._passing_through = False
+            if outer is not None:  # back to the batch of the loop around this one
+                self._weight, self._borrowed = outer
+
+    def _balanced(self, batches: Iterator[Batch], training: bool | None) -> Iterator[Batch]:
+        if self._link is None or self._watchdog is None:
+            self._link = Link(self._context, self._config.timeout)
+            self._watchdog = Watchdog(self._context, self._link)
+        link, watchdog, number = self._link, self._watchdog, next(self._numbers)
+        self._open[number], self._left = self._steps, None
+        loop = Loop(self._config, self._context, link, number, training, self._warn)
+        try:
+            for batch in loop.run(batches):
+                self._passing_through = False
+                yield batch
+                watchdog.idle()
+        except BaseException:
+            self._left = number
+            link.leave(number, self._steps - self._open[number])
+            raise
+        finally:
+            watchdog.idle()
+            del self._open[number]
+
+    def _hold(self, batch: Batch) -> None:
+        self._weight, self._borrowed = batch.weight, batch.borrowed
+        if self._watchdog is not None and self._open and not self._passing_through:
+            number = max(self._open)
+            self._watchdog.busy(number, self._steps - self._open[number])
+
+    def _looks_like_evaluation(self) -> bool:
+        """Evaluation may run on one rank alone, so this has to be settled without asking others."""
+        if not torch.is_grad_enabled() or any(self._steps > n for n in self._open.values()):
+            return True
+        # A model that was never in training mode, such as a pretrained one, may train as it is.
+        return not self._note_training_mode() and self._seen_training_mode
+
+    def _note_training_mode(self) -> bool:
+        """Whether a module that owns a trained parameter is in training mode. Wrappers may lag."""
+        groups = (g for optimizer in self._context.optimizers for g in optimizer.param_groups)
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        modules = [module for model in self._context.models for module in model.modules()]
+        owners = [m for m in modules if any(id(p) in trained for p in m.parameters(recurse=False))]
+        training = any(module.training for module in owners or modules)
+        self._seen_training_mode |= training
+        return training or not modules
+
+    def _check_use_of_weight(self, step: Step) -> None:
+        if not self._weight_read:
+            self._warn(
+                "balance_weight_unread",
+                "loss_weight is not 1, but the loop never read it, so the gradient is misweighted. "
+                f'Multiply the loss by monitor.plugin("{self._context.name}").loss_weight',
+            )
+        if len(step.batches) > self._config.accumulation and len(self._open) <= 1:
+            self._warn(
+                "balance_accumulation",
+                f"an update took {len(step.batches)} batches, but accumulation is "
+                f"{self._config.accumulation}, so loss_weight does not give their common mean",
+            )
+
+    def _warn(self, event: str, text: str) -> None:
+        if event not in self._warned:
+            self._warned.add(event)
+            self._context.log.warning(event, message=f"balance: {text}")
+
+
+def _refuse_trainer() -> None:
+    frames = traceback.walk_stack(inspect.currentframe())
+    if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames):
+        raise ConfigError(
+            "balance cannot run under Hugging Face's Trainer, which weights the losses of ranks "
+            "and batches itself and counts on its loader's batches. Remove balance from the config"
+        )

@@ -1,0 +1,61 @@
+"""Run a function of a test file on real gloo processes, which start in a fraction of a second."""
+
+import multiprocessing
+import pickle
+import runpy
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+# The fork server imports these once, and every rank inherits them.
+PRELOAD = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "opwatch.monitor",
+    "opwatch_plugins.balance",
+]
+
+
+def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
+    """Call `function(rank, world, *args)` in each process, and return the results by rank."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="ranks-"))
+    target = function.__code__.co_filename, function.__name__
+    processes = [
+        context.Process(target=_main, args=(rank, world, backend, folder, target, args))
+        for rank in range(world)
+    ]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+    hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+    for process in processes:
+        process.kill()
+    failures = [path.read_text() for path in sorted(folder.glob("*.failed"))]
+    assert not failures, "\n".join(failures)
+    assert not hung, f"ranks {hung} hung"
+    return [
+        None if rank in may_die else pickle.loads((folder / f"{rank}.result").read_bytes())
+        for rank in range(world)
+    ]
+
+
+def _main(rank, world, backend, folder, target, args):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    try:
+        function = runpy.run_path(target[0])[target[1]]
+        store = f"file://{folder / 'store'}"
+        dist.init_process_group(backend, store, timedelta(seconds=100), world, rank)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, world, *args)))
+    except BaseException:
+        (folder / f"{rank}.failed").write_text(f"rank {rank}: {traceback.format_exc()}")
