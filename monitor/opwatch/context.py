@@ -109,10 +109,19 @@ class Context:
     # Standing requests
 
     def watch(
-        self, selector: Selector | str, fn: Callable[[Selected], None], when: When | None = None
+        self,
+        selector: Selector | str,
+        fn: Callable[[Selected], None],
+        when: When | None = None,
+        *,
+        ragged: bool = False,
     ) -> None:
-        """Show `fn` the selected tensors, in the steps whose index `when` accepts."""
-        self._tracker.taps.watches.append(Tap(self.name, self._parse(selector), fn, when))
+        """Show `fn` the selected tensors, in the steps whose index `when` accepts.
+
+        With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
+        """
+        tap = Tap(self.name, self._parse(selector), fn, when, ragged)
+        self._tracker.taps.watches.append(tap)
 
     def transform(
         self, selector: Selector | str, fn: Callable[[Selected], Tensor], when: When | None = None

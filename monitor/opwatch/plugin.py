@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opwatch._torch import raw_stream as raw_stream
     from opwatch._torch import stored_values as stored_values
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
@@ -15,8 +16,12 @@ if TYPE_CHECKING:
     from opwatch.gpu.kernel import Kernel as Kernel
     from opwatch.gpu.slots import Readout as Readout
     from opwatch.gpu.slots import Slots as Slots
+    from opwatch.plain import plain_tensor as plain_tensor
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
+    from opwatch.storage import ParquetParts as ParquetParts
+    from opwatch.storage import Quota as Quota
+    from opwatch.storage import Spool as Spool
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
@@ -28,14 +33,19 @@ _HOMES = {
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
     "Op": "bus.op",
+    "ParquetParts": "storage",
     "Pass": "steps.passes",
     "Place": "bus.op",
+    "Quota": "storage",
     "Readout": "gpu.slots",
     "Rows": "batches.rows",
     "Selected": "taps.selected",
     "Selector": "taps.selector",
     "Slots": "gpu.slots",
+    "Spool": "storage",
     "Step": "steps.step",
+    "plain_tensor": "plain",
+    "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",
     "stored_values": "_torch",
 }

@@ -38,6 +38,7 @@ class Tap:
     selector: Selector
     function: Callable[[Selected], Any]
     when: Callable[[int], bool] | None
+    ragged: bool = False
     fired: bool = False
     reported: bool = False
 

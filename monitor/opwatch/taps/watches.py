@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwatch import _torch
+from opwatch.batches import nesting
+from opwatch.batches.values import is_keyed_jagged
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
 
@@ -26,8 +28,25 @@ def show(tap: Tap, name: str, value: Any, call: Call) -> None:
 
 def show_parts(taps: Iterable[Tap], path: str, value: Any, call: Call) -> None:
     for tap in taps:
-        for _, name, part in parts(tap, path, value):
-            show(tap, name, part, call)
+        if tap.ragged and tap.selector.pick is None and tap.selector.kind != "op":
+            found = list(_per_sample(value, None if call.batch is None else call.batch.size))
+            for key, part in found:
+                show(
+                    tap, name_of(tap.selector.kind, path, key if len(found) > 1 else ""), part, call
+                )
+        else:
+            for _, name, part in parts(tap, path, value):
+                show(tap, name, part, call)
+
+
+def _per_sample(value: Any, size: int | None, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each tensor in `value` with its dotted key, but with ragged values left whole."""
+    listed = type(value) is list and len(value) == size and all(map(torch.is_tensor, value))
+    if listed or isinstance(value, Tensor) or is_keyed_jagged(value):
+        yield key, value
+    elif not isinstance(value, str | bytes):
+        for name, item in (nesting.children(value) or {}).items():
+            yield from _per_sample(item, size, nesting.dotted(key, name))
 
 
 def show_named(
