@@ -1,0 +1,61 @@
+"""The options of `dump`."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationInfo, model_validator
+
+from opwatch.plugin import Selector
+from opwatch_plugins.dump.parquet import KEY_COLUMNS
+
+
+class DumpConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    mode: Literal["all", "hash", "random", "simple"] = Field("all", description="Which samples.")
+    interval: int = Field(10000, ge=1, lt=2**63, description="`hash` and `random` keep 1 in this.")
+    fields: dict[str, Selector] = Field({}, description="Name: a tensor with a row per sample.")
+    params: list[str] = Field([], description="Globs of parameter names.")
+    every_steps: int = Field(1, ge=1, description="Counted from `start_step`.")
+    start_step: int = Field(0, ge=0, description="The first step to dump.")
+    end_step: int | None = Field(None, ge=0, description="The first step not to dump any more.")
+    evaluation: bool = Field(True, description="Whether evaluation batches are dumped too.")
+    format: Literal["parquet", "text"] = Field("parquet", description="`text` is Paddle's.")
+    max_bytes: ByteSize | None = Field(None, gt=0, description="Of each rank's files.")
+    queue_bytes: ByteSize = Field(ByteSize(256 << 20), gt=0, description="Waiting to be written.")
+    when_full: Literal["wait", "drop"] = Field("wait", description="What a full queue does.")
+    flush_seconds: float = Field(3.0, gt=0, le=86400, description="Until a record is in a file.")
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        run = (info.context or {}).get("run")
+        if self.mode == "hash" and run is not None and run.sample_id is None:
+            raise ValueError(
+                "mode: hash picks samples by their ids; set the top-level sample_id to the batch "
+                "key that holds them"
+            )
+        if not self.fields and not self.params:
+            raise ValueError("there is nothing to dump: give fields, params or both")
+        if self.end_step is not None and self.end_step <= self.start_step:
+            raise ValueError(
+                f"no step is dumped from start_step {self.start_step} up to, but not including, "
+                f"end_step {self.end_step}"
+            )
+        self._check_names()
+        return self
+
+    def _check_names(self) -> None:
+        taken = set(KEY_COLUMNS.names)
+        for name in self.fields:
+            if not name or not name.isprintable():
+                raise ValueError(f"the field name {name!r} must be printable text")
+            if self.format == "text" and ":" in name:
+                raise ValueError(f"the field name {name!r} has a colon, which ends a name in text")
+            if self.format == "parquet" and name.lower() in taken:  # SQL ignores case
+                raise ValueError(f"the column {name.lower()!r} exists; rename the field {name!r}")
+            taken.add(name.lower())
+
+    def is_due(self, step: int) -> bool:
+        within = self.start_step <= step and (self.end_step is None or step < self.end_step)
+        return within and (step - self.start_step) % self.every_steps == 0

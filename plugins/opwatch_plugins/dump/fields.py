@@ -1,0 +1,159 @@
+"""Collect the fields of each batch as they appear, and turn them into records."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from opwatch import ConfigError, OpwatchError
+from opwatch.plugin import Batch, Context, Rows, Selected
+from opwatch_plugins.dump import sampling
+from opwatch_plugins.dump.columns import Column, capture, describe, split
+from opwatch_plugins.dump.config import DumpConfig
+from opwatch_plugins.dump.gather import Copier
+from opwatch_plugins.dump.records import Samples
+
+_NO_SAMPLES = ("param", "param_grad", "buffer", "loss")
+_NO_BATCH = Batch(None)
+
+
+@dataclass
+class _Group:
+    """What has been seen of one batch. It does not keep the batch alive."""
+
+    number: int
+    training: bool
+    size: int
+    rows: sampling.Indices
+    ids: list[str] | None
+    contents: list[str] | None
+    # (field, selected name) -> each call's place in order, and its columns by suffix
+    seen: dict[tuple[str, str], list[tuple[int, dict[str, Column]]]] = field(default_factory=dict)
+
+
+class Fields:
+    def __init__(self, config: DumpConfig, context: Context, copier: Copier) -> None:
+        self._config, self._context, self._copier = config, context, copier
+        self.without_ids = 0  # batches that `hash` could not look at
+        self._groups: list[_Group] = []
+        self._by_batch: WeakKeyDictionary[Batch, _Group] = WeakKeyDictionary()
+        self._by_call: dict[tuple[bool, int], _Group] = {}  # where no batch tells the size
+        self._batches = {True: 0, False: 0}  # of training and of evaluation, in this step
+        self._checked: set[tuple[str, str]] = set()
+        self._names: dict[tuple[str, str], str] = {}
+        self._columns: dict[str, list[str]] = {name: [] for name in config.fields}
+        self._lock = threading.Lock()  # backward runs on a thread for each GPU
+
+    def see(self, name: str, selected: Selected) -> None:
+        batch, key = selected.batch or _NO_BATCH, (name, selected.name)
+        if batch.borrowed or not (selected.training or self._config.evaluation):
+            return
+        with self._lock:
+            group = self._by_batch.get(batch)
+            if group is None and batch.size is not None:
+                group = self._by_batch[batch] = self._open(batch, batch.size, selected.training)
+            # Splitting may wait for offsets on a GPU, so an empty choice is spared it.
+            if group is not None and not len(group.rows) and key in self._checked:
+                return
+            try:
+                self._capture(key, selected, batch, group)
+            except OpwatchError as error:
+                raise ConfigError(
+                    f"{self._context.name}: the field {name!r} ({selected.name}, "
+                    f"{describe(selected.value)}) cannot be dumped by sample: {error}"
+                ) from None
+            self._checked.add(key)
+
+    def _capture(
+        self, key: tuple[str, str], selected: Selected, batch: Batch, group: _Group | None
+    ) -> None:
+        if selected.kind in _NO_SAMPLES:
+            raise OpwatchError("it has no row for each sample (parameters go under `params`)")
+        parts = split(selected.value, batch)
+        group = group or self._group_of_call(selected, batch, next(iter(parts.values())))
+        if len(group.rows):
+            columns = {s: capture(rows, group.rows, self._copier) for s, rows in parts.items()}
+            place = selected.call if selected.kind == "grad" else 0  # those come last to first
+            group.seen.setdefault(key, []).append((place, columns))
+
+    def _group_of_call(self, selected: Selected, batch: Batch, rows: Rows) -> _Group:
+        call = (selected.training, selected.call)
+        if call not in self._by_call:
+            self._by_call[call] = self._open(batch, len(rows), selected.training)
+        group = self._by_call[call]
+        if len(rows) != group.size:
+            raise OpwatchError(f"it has {len(rows)} rows, and an earlier field has {group.size}")
+        return group
+
+    def _open(self, batch: Batch, size: int, training: bool) -> _Group:
+        config, context = self._config, self._context
+        number = self._batches[training]
+        self._batches[training] += 1
+        bare = config.mode == "simple" or batch.size is None
+        if config.mode == "hash":
+            self.without_ids += bare or batch.ids is None
+            rows = sampling.by_hash([] if bare else batch.ids or [], config.interval)
+        elif config.mode == "random":
+            stream = (context.rank, context.step, training, number)
+            rows = sampling.at_random(size, config.interval, stream)
+        else:
+            rows = np.arange(size)
+        ids = contents = None
+        if len(rows) and not bare:
+            ids = self._texts(batch.ids, rows, size, "sample_id")
+            contents = self._texts(batch.contents, rows, size, "sample_content")
+        self._groups.append(_Group(number, training, size, rows, ids, contents))
+        return self._groups[-1]
+
+    def _texts(
+        self, items: list[int | str] | list[str] | None, rows: sampling.Indices, size: int, key: str
+    ) -> list[str] | None:
+        if items is not None and len(items) != size:
+            raise ConfigError(f"{key} has {len(items)} entries for a batch of {size} samples")
+        return None if items is None else [str(items[row]) for row in rows.tolist()]
+
+    def take(self, step: int, training: bool) -> list[Samples]:
+        """The records so far of training, or of evaluation."""
+        with self._lock:
+            done = [group for group in self._groups if group.training == training]
+            if not done:
+                return []
+            self._groups = [group for group in self._groups if group.training != training]
+            kept = {batch: g for batch, g in self._by_batch.items() if g.training != training}
+            self._by_batch = WeakKeyDictionary(kept)
+            self._by_call = {call: g for call, g in self._by_call.items() if g.training != training}
+            return [record for group in done for record in self._records(group, step)]
+
+    def count_anew(self, training: bool) -> None:
+        self._batches[training] = 0
+
+    def _records(self, group: _Group, step: int) -> Iterator[Samples]:
+        calls: dict[int, dict[str, Column]] = {}
+        for key, by_call in group.seen.items():
+            for call, (_, parts) in enumerate(sorted(by_call, key=itemgetter(0))):
+                for suffix, column in parts.items():
+                    name = self._column(key, group) + suffix
+                    if name not in self._columns[key[0]]:
+                        self._columns[key[0]].append(name)
+                    calls.setdefault(call, {})[name] = column
+        order = [name for field, names in self._columns.items() for name in names or [field]]
+        for call, found in calls.items():
+            keys = (step, group.training, group.number, call, group.rows)
+            yield Samples(*keys, group.ids, group.contents, {n: found.get(n) for n in order})
+
+    def _column(self, key: tuple[str, str], group: _Group) -> str:
+        """The field's name. If it selects several tensors, what tells them apart is added."""
+        if key not in self._names:
+            name, selected = key
+            path, _, pick = selected.partition(":")[2].partition("#")
+            if {other for other in (*self._names, *group.seen) if other[0] == name} == {key}:
+                path = pick = ""
+            elif path == self._config.fields[name].glob:
+                path = ""
+            self._names[key] = ".".join(filter(None, (name, path, pick)))
+        return self._names[key]

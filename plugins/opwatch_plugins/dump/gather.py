@@ -1,0 +1,148 @@
+"""Copy chosen rows of a tensor to the host, as they are now, without waiting for the GPU."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from opwatch import OpwatchError
+from opwatch.plugin import Kernel, resident_blocks
+from opwatch_plugins.dump.sampling import Indices
+
+THREADS, MAX_DIMS = 256, 8
+STAGING_BYTES = 256 << 20  # of packed rows on a GPU at a time
+_KERNEL = Kernel(files(__package__).joinpath("gather.cu").read_text(), "gather_rows")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A host tensor that a GPU may still be filling."""
+
+    tensor: torch.Tensor
+    filled: torch.cuda.Event | None = None
+
+    def numpy(self) -> NDArray[Any]:
+        """Waits. Floats of under 32 bits come as float32, which holds them exactly."""
+        tensor = self.tensor
+        if self.filled is not None:
+            self.filled.synchronize()
+        if tensor.is_floating_point() and tensor.itemsize < 4:
+            return tensor.float().numpy()
+        # A copy lets the pinned memory go back to its pool while the values wait for a file.
+        return tensor.numpy() if self.filled is None else tensor.numpy().copy()
+
+
+def gather_reference(tensor: torch.Tensor, rows: Indices | None) -> torch.Tensor:
+    bits = tensor.view(_INTEGERS[tensor.itemsize])  # not every dtype can be indexed
+    if rows is None:
+        return bits.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+    return bits.index_select(0, torch.from_numpy(rows).to(tensor.device)).view(tensor.dtype)
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[int, list[int]] | None:
+    """The kernel's unit in bytes and its `Layout`, or None if a row has too many axes."""
+    item = tensor.itemsize
+    dims = [(item, 1)]  # in bytes
+    for size, stride in zip(tensor.shape[:0:-1], tensor.stride()[:0:-1], strict=True):
+        inner, inner_stride = dims[-1]
+        if stride * item == inner * inner_stride:
+            dims[-1] = (inner * size, inner_stride)
+        elif size > 1:
+            dims.append((size, stride * item))
+    if len(dims) > MAX_DIMS:
+        return None
+    (run, _), *outer = dims
+    row_stride = tensor.stride(0) * item
+    unit = math.gcd(16, tensor.data_ptr(), run, row_stride, *(stride for _, stride in outer))
+    words = [run // unit, 1, *(word for size, stride in outer for word in (size, stride // unit))]
+    return unit, [row_stride // unit, len(dims), *words, *[0] * (2 * MAX_DIMS - len(words))]
+
+
+def gather_into(packed: torch.Tensor, tensor: torch.Tensor, rows: Indices | None) -> None:
+    """On the current stream of the tensor's GPU."""
+    layout = layout_of(tensor)
+    if layout is None:
+        return gather_into(packed, tensor.contiguous(), rows)
+    (unit, words), device = layout, tensor.device
+    chosen = None
+    if rows is not None:
+        chosen = torch.from_numpy(rows).pin_memory().to(device, non_blocking=True)
+    units = packed.nbytes // unit
+    blocks = min(-(-units // THREADS), resident_blocks(device.index, THREADS))
+    return _KERNEL(device, blocks, THREADS, tensor, chosen, packed, units, unit, *words)
+
+
+class Copier:
+    """Packs rows on the training stream, and moves them to pinned memory on a stream of its own."""
+
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate = allocate
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._in_flight: deque[tuple[torch.cuda.Event, torch.Tensor]] = deque()
+        self._staged = 0
+        self._lock = threading.Lock()
+
+    def snapshot(self, tensor: torch.Tensor, rows: Indices | None = None) -> Snapshot:
+        """`tensor[rows]`, or all of it. The tensor is dense, real and has at least one axis."""
+        if not tensor.is_cuda:
+            return Snapshot(gather_reference(tensor, rows).cpu())
+        shape = (len(tensor) if rows is None else len(rows), *tensor.shape[1:])
+        host = torch.empty(shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        if not host.numel():
+            return Snapshot(host)
+        current = torch.cuda.current_stream(tensor.device)
+        filled = torch.cuda.Event(blocking=True)  # so that the writer sleeps rather than spins
+        with self._lock:
+            packed = self._stage(host, tensor.device, optional=rows is None)
+            if packed is None:  # no room for a second copy, so the GPU waits for this one
+                host.copy_(tensor, non_blocking=True)
+                filled.record(current)
+                return Snapshot(host, filled)
+            gather_into(packed, tensor, rows)
+            if (side := self._streams.get(tensor.device)) is None:
+                side = self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
+            side.wait_stream(current)
+            with torch.cuda.stream(side):
+                host.copy_(packed, non_blocking=True)
+            filled.record(side)
+            self._in_flight.append((filled, packed))
+            self._staged += packed.nbytes
+        return Snapshot(host, filled)
+
+    def release(self, wait: bool = False) -> None:
+        """Free the device memory of the copies that are done, or wait for them all."""
+        with self._lock:
+            self._release(wait)
+
+    def _release(self, wait: bool) -> None:
+        while self._in_flight and (wait or self._in_flight[0][0].query()):
+            filled, packed = self._in_flight.popleft()
+            filled.synchronize()
+            self._staged -= packed.nbytes
+
+    def _stage(
+        self, like: torch.Tensor, device: torch.device, optional: bool
+    ) -> torch.Tensor | None:
+        self._release(wait=False)
+        if optional and self._staged + like.nbytes > STAGING_BYTES:
+            return None
+        try:
+            return self._allocate(like.shape, like.dtype, device, "dump's copy of chosen rows")
+        except (OpwatchError, torch.OutOfMemoryError):
+            if optional:
+                return None
+            if not self._in_flight:
+                raise
+        self._release(wait=True)
+        return self._stage(like, device, optional)

@@ -1,0 +1,109 @@
+"""The `dump` plugin: when fields and parameters are taken, and by which rank."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from opwatch import hookimpl
+from opwatch.plugin import Batch, Context, Selected, Step
+from opwatch_plugins.dump.columns import dense
+from opwatch_plugins.dump.config import DumpConfig
+from opwatch_plugins.dump.fields import Fields
+from opwatch_plugins.dump.gather import Copier
+from opwatch_plugins.dump.records import Parameter
+from opwatch_plugins.dump.writer import Writer
+
+
+class Dump:
+    """Writes chosen samples' tensors, and parameters, to Parquet or Paddle's text format."""
+
+    Config = DumpConfig
+
+    def __init__(self, config: DumpConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        self._copier = Copier(context.empty)
+        self._fields = Fields(config, context, self._copier)
+        self._writer = Writer(config, context)
+        self._params: dict[str, Parameter] = {}
+        self._warned = False
+        for name, selector in config.fields.items():
+            see = partial(self._see_field, name)
+            context.watch(selector, see, self._wants_fields, ragged=True)
+        for glob in config.params:
+            # Also once stopped: under FSDP2 the other ranks wait for this one's shards.
+            context.watch(f"param:{glob}", self._see_parameter, config.is_due)
+
+    def _wants_fields(self, step: int) -> bool:
+        return self._config.is_due(step) and not self._writer.stopped
+
+    def _see_field(self, name: str, selected: Selected) -> None:
+        # Ranks in different data groups see the same samples, so one group writes them.
+        group = self._context.data_group
+        if group is None or 0 in dist.get_process_group_ranks(group):
+            self._fields.see(name, selected)
+
+    def _see_parameter(self, selected: Selected) -> None:
+        name = selected.name.removeprefix("param:")
+        tensor: Any = selected.value.detach()
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.full_tensor()
+        if self._context.rank != 0 or self._writer.stopped or name in self._params:
+            return
+        dtype, values = str(tensor.dtype).removeprefix("torch."), dense(tensor)
+        snapshot = self._copier.snapshot(values[None])
+        device, shape = tensor.device.index or 0, tuple(values.shape)
+        self._params[name] = Parameter(self._context.step, name, device, dtype, shape, snapshot)
+
+    @hookimpl
+    def on_step_begin(self, step: Step) -> None:
+        if step.replaying:
+            self._fields.take(step.index, training=True)
+            self._fields.count_anew(training=True)
+
+    @hookimpl
+    def on_batch(self, batch: Batch) -> None:
+        self._writer.put(self._fields.take(self._context.step, training=False))
+        self._writer.check()
+
+    @hookimpl
+    def on_evaluation(self) -> None:
+        batch = self._context.batch
+        if batch is None or batch.size is None:  # no next batch will say that this one is over
+            self._writer.put(self._fields.take(self._context.step, training=False))
+
+    @hookimpl
+    def on_step_end(self, step: Step) -> None:
+        self._hand_over(step.index)
+
+    @hookimpl
+    def on_close(self, error: BaseException | None) -> None:
+        try:
+            self._hand_over(self._context.step)  # a step that raised is the one people want
+        finally:
+            counts = self._writer.close()
+        self._copier.release(wait=True)
+        self._context.log.info(
+            "dump_summary", **counts, batches_without_ids=self._fields.without_ids
+        )
+
+    def _hand_over(self, step: int) -> None:
+        samples = [
+            *self._fields.take(step, training=False),
+            *self._fields.take(step, training=True),
+        ]
+        self._writer.put([*samples, *self._params.values()])
+        self._params = {}
+        for training in (True, False):
+            self._fields.count_anew(training)
+        self._copier.release()
+        self._writer.check()
+        if self._fields.without_ids and not self._warned:
+            self._warned = True
+            self._context.log.warning(
+                "dump_without_ids",
+                message="mode: hash dumps nothing of a batch whose ids are not known; "
+                "take the batches from monitor.batches(), and use each in turn",
+            )

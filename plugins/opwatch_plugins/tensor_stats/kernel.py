@@ -1,0 +1,144 @@
+"""Launch `stats.cu` on a CUDA tensor of any dtype, strides and alignment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from importlib.resources import files
+from itertools import accumulate
+from operator import mul
+
+import torch
+
+from opwatch.plugin import Kernel, Slots, raw_stream
+
+THREADS, RESIDENT, MAX_DIMS = 512, 2, 8
+_SUMMARY_WORDS = 6
+_ELEMENTS = {
+    torch.float32: "Float32",
+    torch.bfloat16: "BFloat16",
+    torch.float16: "Float16",
+    torch.float64: "Float64",
+    torch.int16: "Integer<unsigned short, short>",
+    torch.int32: "Integer<unsigned, int>",
+    torch.int64: "Integer<u64, i64>",
+    torch.uint16: "Integer<unsigned short, unsigned short>",
+    torch.uint32: "Integer<unsigned, unsigned>",
+    torch.uint64: "Integer<u64, u64>",
+}
+
+Dim = tuple[int, int, int]  # size, stride in memory, stride in row-major positions
+Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    kernel: Kernel
+    blocks: int
+    sizes: tuple[int, int, int]  # elements, those before the first tile, rounds of tiles
+    layout: tuple[int, ...]
+
+
+def source(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: bool) -> str:
+    settings = {
+        "ELEMENT": _ELEMENTS.get(dtype, "Byte"),
+        "STRIDED": int(strided),
+        "HISTOGRAM": int(histogram),
+        "FINGERPRINT": int(fingerprint),
+        "THREADS": THREADS,
+        "LOADS": _loads(dtype, histogram or fingerprint),
+        "RESIDENT": RESIDENT,
+    }
+    defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
+    return defines + files(__package__).joinpath("stats.cu").read_text()
+
+
+def _loads(dtype: torch.dtype, extras: bool) -> int:
+    """As many as the registers hold."""
+    return min(dtype.itemsize, 4) if extras or dtype.itemsize == 1 else 4
+
+
+@cache
+def _kernel(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: bool) -> Kernel:
+    return Kernel(source(dtype, strided, histogram, fingerprint), "tensor_stats")
+
+
+def memory_order(shape: tuple[int, ...], strides: tuple[int, ...], positions: bool) -> list[Dim]:
+    """The axes, innermost first, merged wherever offsets and the needed positions allow."""
+    steps = list(accumulate(reversed(shape), mul, initial=1))[-2::-1]
+    axes = [axis for axis in zip(shape, strides, steps, strict=True) if axis[0] != 1]
+    dims: list[Dim] = []
+    for size, stride, step in sorted(axes, key=lambda axis: (axis[1] == 0, axis[1:])):
+        if dims:
+            inner, inner_stride, inner_step = dims[-1]
+            if stride == inner * inner_stride and (not positions or step == inner * inner_step):
+                dims[-1] = (inner * size, inner_stride, inner_step)
+                continue
+        dims.append((size, stride, step))
+    return dims or [(1, 1, 1)]
+
+
+@lru_cache(maxsize=4096)
+def plan(
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    misalignment: int,
+    most_blocks: int,
+    histogram: bool,
+    fingerprint: bool,
+) -> Plan | None:
+    """None if the tensor has more axes that cannot be merged than the kernel takes."""
+    dims = memory_order(shape, strides, fingerprint)
+    if len(dims) > MAX_DIMS:
+        return None
+    size, width = torch.Size(shape).numel(), 16 // dtype.itemsize
+    inner, inner_stride, _ = dims[0]
+    strided = len(dims) > 1 or inner_stride != 1
+    if strided:
+        aligned = all(n % width == 0 for n in (inner, *(stride for _, stride, _ in dims[1:])))
+        tiled, head = inner_stride == 1 and aligned and not misalignment, 0
+        words = [word for dim in dims for word in dim]
+        layout = (len(dims), *words, *[0] * (3 * MAX_DIMS - len(words)))
+    else:
+        tiled, head, layout = True, min(-misalignment % 16 // dtype.itemsize, size), (1,)
+    per_round = THREADS * width * _loads(dtype, histogram or fingerprint)
+    fits_float32 = dtype.itemsize == 1 or (dtype.is_floating_point and dtype.itemsize <= 4)
+    rounds = (size - head) // per_round if tiled and fits_float32 else 0
+    wanted = max(rounds, -(-(size - rounds * per_round) // (4 * THREADS)), 1)
+    kernel = _kernel(dtype, strided, histogram, fingerprint)
+    return Plan(kernel, min(wanted, most_blocks), (size, head, rounds), layout)
+
+
+class Launcher:
+    """Scans the tensors of one GPU, on the current stream."""
+
+    def __init__(
+        self, device: torch.device, histogram: bool, fingerprint: bool, allocate: Allocate
+    ) -> None:
+        self._device, self._extras, self._allocate = device, (histogram, fingerprint), allocate
+        self._blocks = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
+        self._workspaces: dict[int, torch.Tensor] = {}  # by stream, since streams may overlap
+        self._tables: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def scan(self, tensor: torch.Tensor, slots: Slots) -> None:
+        """Fill the next row of `slots`."""
+        address, dtype, index = tensor.data_ptr(), tensor.dtype, self._device.index
+        how = plan(dtype, tensor.shape, tensor.stride(), address % 16, self._blocks, *self._extras)
+        if how is None:
+            return self.scan(tensor.contiguous(), slots)
+        stream = raw_stream(index)
+        if (workspace := self._workspaces.get(stream)) is None:
+            shape = (1 + _SUMMARY_WORDS * self._blocks,)
+            workspace = self._allocate(shape, torch.int64, self._device, "tensor_stats").zero_()
+            self._workspaces[stream] = workspace
+        table = self._table(stream, dtype) if dtype.itemsize == 1 else 0
+        words = (address, *how.sizes, table, slots.take(), workspace.data_ptr(), *how.layout)
+        return how.kernel.launch(index, how.blocks, THREADS, words)
+
+    def _table(self, stream: int, dtype: torch.dtype) -> int:
+        if (stream, dtype) not in self._tables:
+            every = torch.arange(256, dtype=torch.uint8, device=self._device)
+            self._tables[stream, dtype] = every.view(dtype).float()
+        return self._tables[stream, dtype].data_ptr()

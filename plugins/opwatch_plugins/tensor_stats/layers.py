@@ -1,0 +1,161 @@
+"""Early warnings about single tensors, from the statistics of one step after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from opwatch_plugins.tensor_stats import row
+from opwatch_plugins.tensor_stats.records import Records
+from opwatch_plugins.tensor_stats.trends import Alarm, NormTrend
+
+PATIENCE = 5  # recorded steps in a row: a layer that starts at zero is not dead
+UNCHANGED_STEPS = 10
+VANISHED_SHARE, VANISHED_RMS, EXPLODED_RMS = 1e-6, 1e-10, 1e4
+FLOAT16_MAX = 65504.0
+TIGHT = FLOAT16_MAX / 4
+
+Mask = NDArray[np.bool_]
+
+
+class Streaks:
+    """Names a tensor once, when all its calls have met a condition for `patience` steps."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+        self._lengths: dict[str, int] = {}
+        self._told: set[str] = set()
+
+    def see(self, names: NDArray[Any], among: Mask, met: Mask) -> list[str]:
+        meeting = names[among & met].tolist()
+        if not meeting and not self._lengths:
+            return []
+        broken = set(names[among & ~met].tolist())
+        self._lengths = {name: n for name, n in self._lengths.items() if name not in broken}
+        passed = broken | self._told
+        fresh = [name for name in dict.fromkeys(meeting) if name not in passed]
+        self._lengths |= {name: self._lengths.get(name, 0) + 1 for name in fresh}
+        due = [name for name in fresh if self._lengths[name] >= self._patience]
+        self._told.update(due)
+        return due
+
+
+class _Step:
+    """The records of a step as arrays."""
+
+    def __init__(self, records: Records, rank: int) -> None:
+        names, kinds, _, dtypes, shapes, sizes, _ = zip(*records.sources, strict=True)
+        self.records, self.stats = records, records.statistics
+        self.names, self.kinds = np.array(names, object), np.array(kinds)
+        self.numel = np.array(sizes)
+        self.floats = np.array([dtype.is_floating_point for dtype in dtypes]) & (self.numel > 0)
+        self.half = np.array([dtype is torch.float16 for dtype in dtypes])
+        # Some biases have no gradient but rounding noise, so vectors prove nothing.
+        self.matrices = np.array([len(shape) > 1 for shape in shapes]) & self.floats
+        # A later shard of an embedding may hold nothing but rows that are never looked up.
+        self.telling = (self.numel >= [math.prod(shape) for shape in shapes]) if rank else True
+
+    def of(self, *kinds: str) -> Mask:
+        return np.isin(self.kinds, kinds)
+
+
+class LayerChecks:
+    def __init__(self, may_rest: Callable[[str], bool], rank: Callable[[], int]) -> None:
+        """`may_rest` tells whether the named parameter can stay as it is in a healthy run."""
+        self._may_rest, self._rank = may_rest, rank
+        self._norms = {"param_grad": NormTrend(), "grad": NormTrend()}
+        self._dead, self._vanished = Streaks(PATIENCE), Streaks(PATIENCE)
+        self._exploded, self._tight = Streaks(1), Streaks(1)
+        self._first_sizes: dict[str, float] = {}
+        self._first_rows: dict[str, tuple[bytes, int] | None] = {}  # None: settled either way
+
+    def see(self, records: Records, applied: bool, converged: bool) -> Iterator[Alarm]:
+        step = _Step(records, self._rank())
+        with np.errstate(all="ignore"):
+            yield from self._gradients(step, converged)
+            yield from self._dead_layers(step, converged)
+            yield from self._headroom(step)
+        if applied:
+            yield from self._unchanged(step)
+
+    def _gradients(self, step: _Step, converged: bool) -> Iterator[Alarm]:
+        stats, scale = step.stats, step.records.loss_scale
+        if scale is not None and (stats["num_inf"] + stats["num_nan"])[step.of(*self._norms)].any():
+            return  # a GradScaler finds its scale by overflowing
+        l2 = np.where(stats["num_inf"] > 0, np.inf, stats["l2"])
+        l2 = np.where(step.of("grad"), l2 / (scale or 1), l2)
+        rms = l2 / np.sqrt(step.numel)
+        vanished, rose = np.zeros(len(l2), bool), False
+        for kind, trend in self._norms.items():
+            if not (mask := step.of(kind) & step.floats).any():
+                continue
+            alarm = trend.see(float(np.linalg.norm(l2[mask])), step.names[mask][l2[mask].argmax()])
+            if alarm and not rose:
+                rose = True
+                yield alarm
+            if (mask & step.matrices).any() and not converged:
+                largest = rms[mask & step.matrices].max()
+                vanished |= mask & (rms > 0) & (rms < VANISHED_SHARE * largest)
+        weights = step.of("param_grad") & step.matrices
+        vanished |= weights & (rms > 0) & (rms < VANISHED_RMS) & (not converged)
+        if (names := self._exploded.see(step.names, weights, rms > EXPLODED_RMS)) and not rose:
+            value = float(rms[weights].max())
+            message = f"gradients are as large as {value:.3g} (root mean square) in {_list(names)}"
+            yield Alarm("exploding_gradients", message, names, value)
+        if names := self._vanished.see(step.names, step.of(*self._norms) & step.matrices, vanished):
+            value = float(rms[vanished].min())
+            message = f"gradients stay as small as {value:.3g} (root mean square) in {_list(names)}"
+            yield Alarm("vanishing_gradients", message, names, value)
+
+    def _dead_layers(self, step: _Step, converged: bool) -> Iterator[Alarm]:
+        among = step.of("module") & step.floats & (step.numel > 1)
+        if not converged:
+            among |= step.of("param_grad") & step.matrices & step.telling
+        if names := self._dead.see(step.names, among, step.stats["num_zero"] == step.numel):
+            message = f"nothing but zeros for {PATIENCE} recorded steps in {_list(names)}"
+            yield Alarm("dead_layer", message, names)
+
+    def _headroom(self, step: _Step) -> Iterator[Alarm]:
+        among = step.floats & ~step.of("loss", "batch")
+        if step.records.loss_scale is not None:  # it keeps gradients near the limit on purpose
+            among &= ~step.of("grad", "param_grad", "op")
+        low = step.stats["min"]
+        # An attention mask adds the lowest number of its dtype, or something like -1e9.
+        masked = np.where(step.half, low < -0.99 * FLOAT16_MAX, low <= -1e9)
+        sizes = np.fmax(step.stats["max"], np.where(masked, 0, -low))
+        tight = among & (sizes > TIGHT)
+        # A wider dtype is in no danger yet, so it must have grown to this size.
+        for at in np.flatnonzero(tight & ~step.half):
+            tight[at] = sizes[at] > 4 * self._first_sizes.get(step.names[at], np.inf)
+        if not self._first_sizes.keys() >= set(step.names.tolist()):
+            for name, size in zip(step.names.tolist(), sizes.tolist(), strict=True):
+                self._first_sizes.setdefault(name, size)
+        if names := self._tight.see(step.names, tight, tight):
+            value = float(sizes[tight].max())
+            message = f"values reach {value:.5g} in {_list(names)}; float16 ends at 65504"
+            yield Alarm("float16_headroom", message, names, value, FLOAT16_MAX)
+
+    def _unchanged(self, step: _Step) -> Iterator[Alarm]:
+        names = []
+        for at in np.flatnonzero(step.of("param") & step.floats & step.telling).tolist():
+            name = step.names[at]
+            if name in self._first_rows and self._first_rows[name] is None:
+                continue
+            words = step.records.rows[at, : row.FIRST_BIN].tobytes()
+            first, steps = self._first_rows.get(name) or (words, 0)
+            waiting = words == first and steps < UNCHANGED_STEPS
+            self._first_rows[name] = (first, steps + 1) if waiting else None
+            if words == first and not waiting and not self._may_rest(name):
+                names.append(name)
+        if names:
+            message = f"no change over {UNCHANGED_STEPS} recorded updates in {_list(names)}"
+            yield Alarm("unchanged_parameter", message, names)
+
+
+def _list(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,166 @@
+"""The `tensor_stats` plugin: scan during a step, and read the results once they have arrived."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from opwatch import OpwatchError, hookimpl
+from opwatch.plugin import Context, Selected, Step, plain_tensor
+from opwatch_plugins.tensor_stats import row
+from opwatch_plugins.tensor_stats.config import TensorStatsConfig
+from opwatch_plugins.tensor_stats.layers import LayerChecks
+from opwatch_plugins.tensor_stats.output import Output
+from opwatch_plugins.tensor_stats.records import Records
+from opwatch_plugins.tensor_stats.scanner import Scanner, Scans
+from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend
+
+MOST_PENDING = 8  # readouts that the host may be ahead of the GPU
+
+
+@dataclass(frozen=True)
+class _Pending:
+    step: int
+    first_position: int
+    training: bool
+    scans: Scans
+    scale: Scans | None = None
+    finished: bool = False  # a whole step of training
+    applied: bool = False
+
+    def ready(self) -> bool:
+        return self.scans.ready() and (self.scale is None or self.scale.ready())
+
+    def loss_scale(self) -> float | None:
+        if self.scale is None or not self.scale.sources:
+            return None
+        return float(self.scale.rows()[0].view(np.float64)[row.MEAN])
+
+
+class TensorStats:
+    """Statistics of selected tensors in one pass each, with early warnings."""
+
+    Config = TensorStatsConfig
+
+    def __init__(self, config: TensorStatsConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        self._scanners = {
+            training: Scanner(context, config.histogram, config.fingerprint)
+            for training in (True, False)
+        }
+        self._scales = Scanner(context, histogram=False, fingerprint=False)  # read without a wait
+        self._step: Step | None = None
+        self._output = Output(config, context)
+        self._loss_trend, self._layers = (
+            LossTrend(),
+            LayerChecks(self._may_rest, lambda: context.rank),
+        )
+        self._pending: deque[_Pending] = deque()
+        self._evaluated = 0  # records of evaluation since the last step ended
+        self._unreadable: set[str] = set()
+        for selector in config.select:
+            context.watch(selector, self._see, config.is_due)
+
+    def _see(self, selected: Selected) -> None:
+        if not (selected.training or self._config.evaluation):
+            return
+        if isinstance(selected.value, torch.Tensor):
+            self._scan(selected, selected.name, selected.value)
+        elif hasattr(selected.value, "lengths"):  # a KeyedJaggedTensor
+            self._scan(selected, selected.name, selected.value.values())
+        elif isinstance(selected.value, list | tuple) and all(map(torch.is_tensor, selected.value)):
+            separator = "." if "#" in selected.name else "#"
+            for index, tensor in enumerate(selected.value):
+                self._scan(selected, f"{selected.name}{separator}{index}", tensor)
+        else:
+            self._cannot_read(selected.name, f"a {type(selected.value).__name__} is not a tensor")
+
+    def _scan(self, selected: Selected, name: str, tensor: torch.Tensor) -> None:
+        try:
+            values = plain_tensor(tensor)
+        except OpwatchError as error:
+            return self._cannot_read(name, str(error))
+        self._scanners[selected.training].add(name, selected.kind, selected.call, tensor, values)
+
+    def _cannot_read(self, name: str, why: str) -> None:
+        if name not in self._unreadable:
+            self._unreadable.add(name)
+            message = f"{name} gets no statistics: {why}"
+            self._context.log.warning("tensor_stats_unreadable", name=name, message=message)
+
+    @hookimpl
+    def on_step_begin(self, step: Step) -> None:
+        self._step = step
+        if step.replaying:
+            self._scanners[True].collect()
+
+    @hookimpl
+    def on_evaluation(self) -> None:
+        self._end_evaluation(self._context.step)
+        self._read()
+
+    @hookimpl
+    def on_step_end(self, step: Step) -> None:
+        self._end_evaluation(step.index)
+        self._evaluated = 0
+        losses = [loss for each in step.passes if (loss := each.loss_value()) is not None]
+        if self._config.warnings and losses and (alarm := self._loss_trend.see(sum(losses))):
+            self._warn([alarm], step.index)
+        self._end_training(step.index, finished=True, applied=not step.skipped)
+        self._read()
+
+    @hookimpl
+    def on_close(self, error: BaseException | None) -> None:
+        try:
+            step = self._context.step  # one that raised is the one people want
+            self._end_evaluation(step)
+            self._end_training(step, finished=False, applied=False)
+            self._read(keep=0)
+        finally:
+            self._output.close()
+
+    def _end_training(self, index: int, finished: bool, applied: bool) -> None:
+        step, self._step = self._step, None
+        if len(self._scanners[True]):
+            if step is not None and step.loss_scale is not None:
+                self._scales.add("scale", "loss", 0, step.loss_scale, step.loss_scale)
+            scans, scale = self._scanners[True].collect(), self._scales.collect()
+            self._pending.append(_Pending(index, 0, True, scans, scale, finished, applied))
+
+    def _end_evaluation(self, index: int) -> None:
+        if len(self._scanners[False]):
+            scans = self._scanners[False].collect()
+            self._pending.append(_Pending(index, self._evaluated, False, scans))
+            self._evaluated += len(scans.sources)
+
+    def _read(self, keep: int = MOST_PENDING) -> None:
+        while self._pending and (len(self._pending) > keep or self._pending[0].ready()):
+            self._report(self._pending.popleft())
+
+    def _report(self, done: _Pending) -> None:
+        sources, rows = done.scans.sources, done.scans.rows()
+        statistics = row.statistics(rows, np.array([source.numel for source in sources]))
+        where = (done.step, done.first_position, done.training, done.loss_scale())
+        records = Records(*where, sources, rows, statistics, self._config.fingerprint)
+        self._output.put(records)
+        if self._config.warnings and done.finished:
+            alarms = self._layers.see(records, done.applied, self._loss_trend.converged)
+            self._warn(alarms, done.step)
+
+    def _warn(self, alarms: Iterable[Alarm], step: int) -> None:
+        for alarm in alarms:
+            self._context.log.warning("early_warning", step=step, **vars(alarm))
+
+    def _may_rest(self, name: str) -> bool:
+        parameter = self._context.named_parameters().get(name.removeprefix("param:"))
+        optimizers = self._context.optimizers
+        if parameter is None or not parameter.requires_grad or not optimizers:
+            return True
+        # A bias that a normalization cancels gets a gradient too small to move it.
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        optimized = any(other is parameter for group in groups for other in group["params"])
+        return optimized and parameter.dim() < 2 and parameter.dtype.itemsize >= 4
