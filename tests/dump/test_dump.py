@@ -12,6 +12,8 @@ import xxhash
 
 import opwatch
 from dump_support import Net, batches, config, rows, train
+from opwatch_plugins.dump import parquet
+from probes import monitor_with
 from support import read_events
 
 HEAD = {"y": "module:head"}
@@ -183,3 +185,66 @@ def test_the_step_that_raised_is_kept_and_no_thread_is_left():
 def test_bad_options(options, words):
     with pytest.raises(opwatch.ConfigError, match=words):
         train({"run_dir": "run", "plugins": {"dump": options}}, batches(2))
+
+
+def test_a_rerun_step_is_recorded_once_and_a_skipped_one_too():
+    class Fickle:
+        def __init__(self, config, context):
+            pass
+
+        @opwatch.hookimpl
+        def before_update(self, step):
+            if step.index == 1 and not step.replaying:
+                step.replay()
+            elif step.index == 2:
+                step.skip()
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    options = {"fields": HEAD, "params": ["head.bias"]}
+    settings = config(dump=options, tensor_stats={"select": ["module:head"]})
+    calls = 0
+    with monitor_with({"fickle": Fickle}, model, optimizer, settings) as monitor:
+        for batch in monitor.batches(batches(4, size=1)):
+            model(batch["x"]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            calls += 1
+    assert calls == 5
+    assert [(r["step"], r["id"], r["batch"]) for r in rows()] == [(n, str(n), 0) for n in range(4)]
+    assert [row["step"] for row in rows("run/dump/_params")] == [0, 1, 2, 3]
+    assert [event["step"] for event in read_events("run", "tensor_stats")] == [0, 1, 2, 3]
+
+
+def test_a_borrowed_batch_is_left_to_its_owner():
+    class Lender:
+        def __init__(self, config, context):
+            pass
+
+        @opwatch.hookimpl
+        def wrap_batches(self, batches):
+            for index, batch in enumerate(batches):
+                batch.borrowed = index == 1
+                yield batch
+
+    settings = config(dump={"fields": {"x": "batch:x"}})
+    with monitor_with({"lender": Lender}, config=settings) as monitor:
+        list(monitor.batches(batches(3, size=1)))
+    assert [row["id"] for row in rows()] == ["0", "2"]
+
+
+def test_evaluation_without_batches_keeps_every_call():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with opwatch.Monitor(config(dump={"fields": HEAD}), model, optimizer), torch.inference_mode():
+        outputs = [model.eval()(torch.randn(size, 4)) for size in (2, 3)]
+    assert [row["y"] for row in rows()] == torch.cat(outputs).tolist()
+    assert [row["batch"] for row in rows()] == [0, 0, 1, 1, 1]
+
+
+def test_a_large_parameter_comes_in_pieces(monkeypatch):
+    monkeypatch.setattr(parquet, "PIECE", 10)
+    model = train(config(dump={"params": ["body.weight"]}), batches(1))
+    pieces = rows("run/dump/_params")
+    assert [piece["start"] for piece in pieces] == [0, 10, 20]
+    assert [v for piece in pieces for v in piece["values"]] == model.body.weight.flatten().tolist()
