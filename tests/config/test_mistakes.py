@@ -92,6 +92,9 @@ watch.yaml:11: unknown key 'devise'; did you mean 'device'?
         ("device: {<<: 1}", 1, "merges mappings only"),
         ("device: &a {<<: *a}", 1, "contains itself"),
         (b"sample_id: a\n# caf\xe9 au lait\n", 2, "UTF-8"),
+        ("sample_id: a".encode("utf-16"), 1, "UTF-8"),
+        ("run_dir:\u00a0a\n\nsample_id: b", 1, "non-breaking space"),
+        ("```yaml\nsample_id: a\n```\n", 1, "Markdown fence"),
     ],
 )
 def test_a_mistake_gets_its_line_and_its_cause(refusal, text, line, words):
@@ -112,6 +115,10 @@ def test_a_dict_gets_the_same_messages_without_lines(refusal):
         "plugins.probe.rate: should be a number, not True",
         "plugins.probe: unknown key 'intervall'; did you mean 'interval'?",
     ]
+
+
+def test_a_dicts_flag_is_not_taken_for_a_name(refusal):
+    assert refusal({"run_dir": False}) == "run_dir: should be a path, not False"
 
 
 def test_plugins_see_the_sound_settings_beside_a_mistake(refusal):

@@ -7,6 +7,7 @@ import yaml
 
 from opwatch import ConfigError
 from opwatch.config import load_config
+from support import ROOT
 
 FULL = """\
 run_dir: runs/exp1  # café
@@ -52,7 +53,6 @@ def test_a_dict_and_the_resolved_form_load_to_the_same(load):
     "saved",
     [
         FULL.encode("utf-8-sig"),
-        FULL.encode("utf-16"),
         FULL.replace("\n", "\r\n").encode("utf-8-sig"),
         FULL.replace("\n", "\r"),
         FULL.replace("\n", "  \n\n"),
@@ -61,7 +61,7 @@ def test_a_dict_and_the_resolved_form_load_to_the_same(load):
         f"---\n{FULL}...\n",
         f"---\n{FULL}---\n",
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_however_it_is_saved(load, saved):
     assert load(saved) == load(FULL)
@@ -177,3 +177,10 @@ def test_damaged_files_load_or_raise_config_error(load):
             refused += 1
             assert "watch.yaml:" in str(error)
     assert 0 < refused < 200
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_configs_load(path):
+    config = load_config(path)
+    assert config.plugins
+    assert load_config(config.resolved()).resolved() == config.resolved()

@@ -82,23 +82,22 @@ class Expected:
             # A section with every line commented out.
             is_section = any(cls is dict or issubclass(cls, BaseModel) for cls in self._classes)
             return {} if is_section and type(None) not in self._classes else None
-        return node.value if node.text is None else self._leaf(node.value, node.text)
+        return self._leaf(node.value, node.text)
 
-    def _leaf(self, value: Any, text: str) -> Any:
-        if type(value) in self._classes and not (isinstance(value, str) and self.choices):
+    def _leaf(self, value: Any, text: str | None) -> Any:
+        if type(value) in self._classes and not isinstance(value, str):
             return value
-        if text in self.choices:
-            return text
-        for choice in self.choices:
-            if choice.casefold() == text.casefold():
-                return choice
         takes_number = int in self._classes or float in self._classes
+        if text is not None:
+            if matches := [word for word in self.choices if word.casefold() == text.casefold()]:
+                return text if text in matches else matches[0]
+            if not takes_number and any(issubclass(cls, str | PurePath) for cls in self._classes):
+                return text
         if isinstance(value, bool) and takes_number:
-            return text  # Pydantic would take True for 1
+            return text or str(value)  # Pydantic would take True for 1
         if isinstance(value, float) and int in self._classes and value.is_integer():
             return int(value)
-        takes_text = any(issubclass(cls, str | PurePath) for cls in self._classes)
-        return text if takes_text and not takes_number and type(value) is not str else value
+        return value
 
 
 def _members(annotation: Any) -> Iterator[Any]:

@@ -27,7 +27,7 @@ def from_python(config: Mapping[str, Any], mistakes: Mistakes) -> Node:
         if nodes > MAX_NODES:
             mistakes.stop(None, TOO_MANY)
         if not isinstance(value, Mapping | list | tuple):
-            return Node(value, text=str(value) if isinstance(value, int | str) else None)
+            return Node(value, text=str(value) if type(value) in (int, str) else None)
         if depth > MAX_DEPTH:
             mistakes.stop(None, TOO_DEEP)
         if isinstance(value, Mapping):

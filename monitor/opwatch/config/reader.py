@@ -33,6 +33,7 @@ _SCALARS: list[tuple[str, str, Callable[[str], Any]]] = [
 _SCALAR = re.compile("|".join(f"({form})" for _, form, _ in _SCALARS), re.IGNORECASE | re.ASCII)
 _NO_BREAK_SPACE = "\u00a0"
 _CURLY_QUOTES = ("\u2018", "\u201c", "\u201e")
+_SAVE_AS = "save the config as plain UTF-8 text"
 _PLAIN_SPACES = "this line has a non-breaking space; type a plain one"
 
 
@@ -45,10 +46,11 @@ def read_file(path: Path, mistakes: Mistakes) -> Node:
         mistakes.stop(Place(name), f"cannot read the config: {getattr(error, 'strerror', error)}")
     if len(data) > MAX_BYTES:
         mistakes.stop(Place(name), "the config is larger than 1 MiB")
-    # For quoting only. The parser decodes the bytes itself.
-    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode("utf-8-sig", "replace"))
-    if b"\0" in data:
-        lines = []
+    try:
+        lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        place = Place(name, error.object.count(b"\n", 0, error.start) + 1)
+        mistakes.stop(place, f"{error.reason}; {_SAVE_AS}")
 
     def locate(line: int) -> Place:
         return Place(name, line + 1, lines[line] if line < len(lines) else "")
@@ -65,7 +67,7 @@ def read_yaml(data: bytes, locate: Callable[[int], Place], mistakes: Mistakes) -
         mistakes.stop(*_explain_syntax(error, locate))
     except yaml.reader.ReaderError as error:
         place = locate(data.count(b"\n", 0, error.position))
-        mistakes.stop(place, f"{error.reason}; save the config as plain UTF-8 text")
+        mistakes.stop(place, f"{error.reason}; {_SAVE_AS}")
 
 
 def _events(data: bytes) -> Iterator[Any]:
@@ -79,6 +81,9 @@ def _explain_syntax(
     problem = f"not valid YAML: {error.problem}"
     if "nesting depth" in problem:  # the parser looks ahead, and met a limit of its own
         return place, TOO_DEEP
+    for above in map(locate, range(error.problem_mark.line if error.problem_mark else 0)):
+        if re.match(rf"[^#'\"]*{_NO_BREAK_SPACE}", above.text):  # joins its line to the next
+            return above, _PLAIN_SPACES
     if error.context and error.context_mark and (start := locate(error.context_mark.line)) != place:
         if place.text.strip() and "simple key" not in error.context:
             problem += f", {error.context} from line {start.line}"
@@ -86,6 +91,8 @@ def _explain_syntax(
             place, problem = start, f"{problem}, {error.context}"
     if "alias" in (error.context or ""):
         problem += f"; {QUOTE_GLOBS}"
+    elif place.text.startswith("```"):
+        problem += "; remove the Markdown fence around the config"
     elif re.match(r" *\t", place.text):
         problem += "; indent with spaces, not tabs"
     elif _NO_BREAK_SPACE in place.text:
