@@ -70,9 +70,9 @@ def find_launch(proposal: str) -> Launch | None:
 
 def may_have_peers() -> bool:
     """Whether this process looks like one of several that will form a group later."""
-    return multiprocessing.parent_process() is not None or any(
-        (_number(variable) or 1) > 1 for variable in _SIZE_VARIABLES
-    )
+    if multiprocessing.parent_process() is not None or "MASTER_PORT" in os.environ:
+        return True
+    return any((_number(variable) or 1) > 1 for variable in _SIZE_VARIABLES)
 
 
 def spawn_name() -> str | None:
