@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from opwatch.config import RunConfig
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_NO_STEP = (
+    "warning: saw no training step. If the script trains in processes that it starts itself, "
+    "launch it with torchrun, or enter opwatch.Monitor in each of them"
+)
 
 
 def run(
@@ -39,11 +43,14 @@ def run(
     find = Script.from_module if as_module else Script.from_path
     try:
         script = find(command[0], command[1:])
-        with opwatch.Monitor(settings) as monitor:
+        monitor = opwatch.Monitor(settings)
+        with monitor:
             monitor.watch_loaders()
             script.execute()
+            if monitor.state_dict()["step"] == 0:
+                say(_NO_STEP)
     except opwatch.NonFiniteError:
-        say(f"stopped by the finding above; the events are in {monitor.run_dir}")
+        say(f"stopped by a finding; the events are in {monitor.run_dir}")
         sys.exit(status.FINDING)
     except opwatch.OpwatchError:
         raise
