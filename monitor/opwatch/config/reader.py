@@ -49,7 +49,8 @@ def read_file(path: Path, mistakes: Mistakes) -> Node:
     try:
         lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        place = Place(name, error.object.count(b"\n", 0, error.start) + 1)
+        line = error.object.count(b"\n", 0, error.start)
+        place = Place(name, line + 1, repr(error.object.split(b"\n")[line])[2:-1])
         mistakes.stop(place, f"{error.reason}; {_SAVE_AS}")
 
     def locate(line: int) -> Place:
