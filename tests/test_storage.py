@@ -2,12 +2,16 @@ import threading
 import time
 from pathlib import Path
 
+import duckdb
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from opwatch.storage import ParquetParts, Quota, Spool
+from opwatch import parquet_parts
+from opwatch.parquet_parts import ParquetParts
+from opwatch.storage import Quota, Spool
 
 
 def test_a_spool_flushes_by_itself_and_keeps_order():
@@ -44,15 +48,42 @@ def test_an_error_frees_whoever_waits():
     assert not done
 
 
-def test_columns_come_go_and_change_type():
-    parts = ParquetParts(Path("out"), "x")
-    for columns in ({"a": [[]]}, {"a": [[1]], "b": [2]}, None, {"b": [3]}, {"b": ["text"]}, None):
-        parts.add(pa.table(columns)) if columns else parts.flush()
-    assert [pq.read_table(path).to_pylist() for path in sorted(Path("out").iterdir())] == [
-        [{"a": [], "b": None}, {"a": [1], "b": 2}],
-        [{"a": None, "b": 3}],
-        [{"b": "text"}],
-    ]
+@pytest.mark.parametrize("groups", [1, 2, 64])
+def test_columns_come_go_and_change_type_in_a_folder_that_stays_one_table(groups, monkeypatch):
+    monkeypatch.setattr(parquet_parts, "SMALL_GROUPS", groups)
+    quota = Quota(10**6)
+    parts = ParquetParts(Path("out"), "x", quota)
+    for columns in ({"a": [[]]}, {"a": [[0.5]], "b": [2]}, {"b": ["text"]}, {"b": [3]}):
+        parts.add(pa.table(columns))
+        parts.flush()
+    expected = [([], None, None), ([0.5], 2, None), (None, None, "text"), (None, 3, None)]
+    assert duckdb.sql("FROM 'out/*.parquet'").fetchall() == expected
+    assert list(pd.read_parquet("out")) == ["a", "b", "b#2"]
+    sizes = [path.stat().st_size for path in Path("out").iterdir()]
+    assert (len(sizes), sum(sizes)) == (-(-4 // groups), 10**6 - quota.left)
+
+
+def test_a_small_file_grows_without_moving_its_rows():
+    parts, path = ParquetParts(Path("out"), "x"), Path("out/x-000000.parquet")
+    footers, written = [], []
+    for _ in range(5):
+        for _ in range(3):
+            values = np.random.rand(500).tolist()
+            written.append({"id": str(len(written)), "v": values})
+            parts.add(pa.Table.from_pylist(written[-1:]))
+        parts.flush()
+        footers.append(pq.read_metadata(path))
+    for footer in footers:  # of a reader that opened the file just before it was replaced
+        found = pq.ParquetFile(path, metadata=footer).read().to_pylist()
+        assert found == written[: footer.num_rows]
+    assert found == written
+
+
+def test_a_widened_float_takes_no_more_room_than_before():
+    parts, values = ParquetParts(Path("out"), "x"), np.random.rand(10, 10_000).astype(np.float32)
+    parts.add(pa.table({"v": [values.tolist()]}))
+    parts.flush()
+    assert Path("out/x-000000.parquet").stat().st_size < values.nbytes
 
 
 def test_the_rows_that_fit_a_quota_are_written():

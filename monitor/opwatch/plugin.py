@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from opwatch.gpu.kernel import Kernel as Kernel
     from opwatch.gpu.slots import Readout as Readout
     from opwatch.gpu.slots import Slots as Slots
+    from opwatch.parquet_parts import ParquetParts as ParquetParts
     from opwatch.plain import plain_tensor as plain_tensor
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
-    from opwatch.storage import ParquetParts as ParquetParts
     from opwatch.storage import Quota as Quota
     from opwatch.storage import Spool as Spool
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
@@ -33,7 +33,7 @@ _HOMES = {
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
     "Op": "bus.op",
-    "ParquetParts": "storage",
+    "ParquetParts": "parquet_parts",
     "Pass": "steps.passes",
     "Place": "bus.op",
     "Quota": "storage",
