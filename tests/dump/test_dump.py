@@ -242,6 +242,17 @@ def test_evaluation_without_batches_keeps_every_call():
     assert [row["batch"] for row in rows()] == [0, 0, 1, 1, 1]
 
 
+def test_a_tied_parameter_is_found_by_any_path_and_has_its_first():
+    model = Net()
+    model.twin = torch.nn.Linear(6, 2, bias=False)
+    model.twin.weight = model.head.weight
+    stats = {"select": ["param_grad:twin.*", "param:twin.*"]}
+    train(config(dump={"params": ["twin.*"]}, tensor_stats=stats), batches(1), model)
+    assert [row["name"] for row in rows("run/dump/_params")] == ["head.weight"]
+    names = [event["name"] for event in read_events("run", "tensor_stats")]
+    assert names == ["param_grad:head.weight", "param:head.weight"]
+
+
 def test_a_large_parameter_comes_in_pieces(monkeypatch):
     monkeypatch.setattr(parquet, "PIECE", 10)
     model = train(config(dump={"params": ["body.weight"]}), batches(1))

@@ -124,6 +124,16 @@ class Models:
         modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
         return [prefix + name for prefix, m in modules if m is not None for name in own(m)]
 
+    def other_paths(self, buffers: bool) -> dict[str, list[str]]:
+        """The first path of each tied tensor -> its other paths."""
+        own = _torch.own_buffers if buffers else _torch.own_parameters
+        paths: dict[int, list[str]] = {}
+        for prefix, ref in self._table(buffers):
+            for name, tensor in () if (module := ref()) is None else own(module).items():
+                if tensor is not None:
+                    paths.setdefault(id(tensor), []).append(prefix + name)
+        return {first: others for first, *others in paths.values() if others}
+
     def buffer_slots(self) -> Iterator[tuple[dict[str, Any], str, Tensor | None]]:
         for _, ref in self._table(buffers=True):
             if (module := ref()) is not None:

@@ -141,7 +141,7 @@ class Taps:
 
     def on_batch(self, batch: Batch) -> None:
         if taps := self._watching["batch"]:
-            watches.show_named(taps, batch.fields, self._number)
+            watches.show_named(taps, batch.fields, self._number, {})
 
     def on_loss(self, current: Pass) -> None:
         if (taps := self._watching["loss"]) and current.loss is not None:
@@ -153,17 +153,19 @@ class Taps:
         if taps := self._watching["param_grad"]:
             own = None if optimizer is None else {id(p) for p in parameters_of(optimizer)}
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
+            tied = self._tracker.models.other_paths(buffers=False)
             for path, parameter in self._tracker.models.parameters().items():
                 gradient = parameter.grad if own is None or id(parameter) in own else None
-                if gradient is not None and any(tap.selector.matches(path) for tap in taps):
+                if gradient is not None and watches.wanting(taps, path, tied):
                     value = gradient if scale is None else gradient / scale
-                    watches.show_named(taps, {path: value}, self._number)
+                    watches.show_named(taps, {path: value}, self._number, tied)
 
     def after_update(self) -> None:
         models = self._tracker.models
         for kind, tensors in ("param", models.parameters), ("buffer", models.buffers):
             if taps := self._watching[kind]:
-                watches.show_named(taps, tensors(), self._number)
+                tied = models.other_paths(buffers=kind == "buffer")
+                watches.show_named(taps, tensors(), self._number, tied)
         for tap in _listed(self._watching, self._changing):
             if not (tap.fired or tap.reported):
                 self._report(tap)

@@ -14,6 +14,8 @@ from opwatch.batches.values import is_keyed_jagged
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
 
+Tied = Mapping[str, list[str]]
+
 
 def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     """Call it with the bus paused."""
@@ -49,12 +51,19 @@ def _per_sample(value: Any, size: int | None, key: str = "") -> Iterator[tuple[s
             yield from _per_sample(item, size, nesting.dotted(key, name))
 
 
+def wanting(taps: Iterable[Tap], path: str, tied: Tied) -> list[Tap]:
+    """A tied tensor has one name, its first, and is selected by any of its paths."""
+    if path in tied:
+        return [tap for tap in taps if any(map(tap.selector.matches, (path, *tied[path])))]
+    return [tap for tap in taps if tap.selector.matches(path)]
+
+
 def show_named(
-    taps: Iterable[Tap], values: Mapping[str, Any], number: Callable[[str], Call]
+    taps: Iterable[Tap], values: Mapping[str, Any], number: Callable[[str], Call], tied: Tied
 ) -> None:
     for path, value in values.items():
-        if wanting := [tap for tap in taps if tap.selector.matches(path)]:
-            name = name_of(wanting[0].selector.kind, path)
+        if found := wanting(taps, path, tied):
+            name = name_of(found[0].selector.kind, path)
             call = number(name)
-            for tap in wanting:
+            for tap in found:
                 show(tap, name, value, call)
