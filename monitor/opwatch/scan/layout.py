@@ -1,0 +1,85 @@
+"""Describes a tensor's format and memory to the kernels of nonfinite.cu."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+TILE_BYTES = 256 * 4 * 16
+MAX_DIMS = 16
+COMPLEX, NEGATE_REAL, NEGATE_IMAGINARY = 8, 16, 32
+TOLERATED_SHIFT = 8
+
+#: Every dtype that can hold a non-finite value.
+FORMATS = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.float64: 3,
+    torch.float8_e5m2: 4,
+    torch.float8_e4m3fn: 5,
+    torch.float8_e4m3fnuz: 6,
+    torch.float8_e5m2fnuz: 6,
+    torch.float8_e8m0fnu: 7,
+    torch.complex64: 0 | COMPLEX,
+    torch.complex32: 1 | COMPLEX,
+    torch.complex128: 3 | COMPLEX,
+}
+
+
+class MemoryLayout(NamedTuple):
+    #: What follows the address in an `Entry` or a `Strided`. Empty if no kernel can read it.
+    words: tuple[int, ...]
+    dense: bool
+    tiles: int
+
+
+@lru_cache(maxsize=4096)
+def layout_of(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> MemoryLayout:
+    count = math.prod(shape)
+    code = FORMATS[dtype] | (shape[0] if shape else 0) << 16
+    tiles = -(-count * dtype.itemsize // TILE_BYTES)
+    dims = _merged(shape, strides)
+    if (swap := _swap(dims)) is not None:
+        return MemoryLayout((count, code, *swap), True, tiles)
+    if len(dims) > MAX_DIMS:
+        return MemoryLayout((), False, tiles)
+    padding = [0] * (MAX_DIMS - len(dims))
+    sizes = [size for size, _ in reversed(dims)] + padding
+    steps = [stride * dtype.itemsize for _, stride in reversed(dims)] + padding
+    return MemoryLayout((count, code, len(dims), *sizes, *steps), False, -(-count // 1024))
+
+
+def _merged(shape: torch.Size, strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The sizes and strides with the fewest dimensions that keep the row-major order."""
+    dims: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if dims and dims[-1][1] == size * stride:
+            dims[-1] = dims[-1][0] * size, stride
+        elif size != 1:
+            dims.append((size, stride))
+    return dims
+
+
+def _swap(dims: list[tuple[int, int]]) -> tuple[int, int] | None:
+    """An entry's `swap` and `inner`, if the memory is dense with at most one pair swapped."""
+    if _is_row_major(dims):
+        return 0, 0
+    for at in range(len(dims) - 1):
+        (a, _), (b, _) = dims[at : at + 2]
+        stored = [*dims[:at], dims[at + 1], dims[at], *dims[at + 2 :]]
+        if _is_row_major(stored) and max(a, b) < 1 << 31:
+            return a << 32 | b, math.prod(size for size, _ in dims[at + 2 :])
+    return None
+
+
+def _is_row_major(dims: list[tuple[int, int]]) -> bool:
+    expected = 1
+    for size, stride in reversed(dims):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,0 +1,196 @@
+"""Scans tensors for non-finite values on their own device and stream, without waiting."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opwatch import _torch
+from opwatch.gpu.facts import resident_blocks
+from opwatch.gpu.kernel import Kernel, import_cupy
+from opwatch.gpu.slots import Readout, Slots
+from opwatch.scan import layout
+from opwatch.scan.alarm import Alarm
+from opwatch.scan.layout import FORMATS, layout_of
+from opwatch.scan.reference import tally_of
+from opwatch.scan.tally import SLOT_WORDS, Tally
+
+THREADS = 256
+WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
+_ENTRY_WORDS, _MAX_ENTRIES = 5, 96
+_SOURCE = resources.files(__package__).joinpath("nonfinite.cu").read_text(encoding="utf-8")
+_STRIDED = Kernel(_SOURCE, "strided")
+_DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 8, _MAX_ENTRIES)}
+# For each number of entries, the smallest kernel that takes them and the words that fill it up.
+_FITTING = {
+    count: (_DENSE[size], [0] * (_ENTRY_WORDS * (size - count)))
+    for size in reversed(_DENSE)
+    for count in range(1, size + 1)
+}
+_PLAIN = (Tensor, nn.Parameter)
+_STRIDED_LAYOUT = torch.strided
+
+#: A tensor from `Scanner.readable`, and what its tally is to be returned with.
+Request = tuple[Tensor, Any]
+
+
+class Results:
+    """The tallies of one `Scanner.collect()`, on their way to the host."""
+
+    def __init__(self, parts: list[tuple[Readout, list[Any], list[int]]]) -> None:
+        self._parts = parts
+
+    def ready(self) -> bool:
+        return all(readout.ready() for readout, _, _ in self._parts)
+
+    def wait(self) -> Iterator[tuple[Any, Tally]]:
+        """The token and tally of each tensor that was not all finite."""
+        for readout, tokens, samples in self._parts:
+            rows = readout.wait()
+            with _torch.no_dispatch(), _torch.no_transforms():
+                words = rows.numpy()
+            for at in words[:, 4].nonzero()[0].tolist():
+                yield tokens[at], Tally.from_slot(words[at].tolist(), samples[at])
+
+
+class _Lane:
+    """The launches on one GPU."""
+
+    def __init__(self, device: int, slots: Slots) -> None:
+        self.device, self.slots = device, slots
+        self.blocks = resident_blocks(device, THREADS) * WAVES
+        self.tokens: list[Any] = []
+        self.samples: list[int] = []
+        self.lock = threading.Lock()  # backward runs on several threads
+
+    def reserve(self, tokens: list[Any], samples: int) -> int:
+        with self.lock:
+            self.tokens += tokens
+            self.samples += [samples] * len(tokens)
+            return self.slots.take(len(tokens))
+
+
+class Scanner:
+    """`slots` is `Context.slots`."""
+
+    def __init__(self, slots: Callable[[torch.device, int], Slots]) -> None:
+        self._slots = slots
+        self._lanes: dict[int, _Lane] = {}
+
+    @staticmethod
+    def readable(tensor: Tensor) -> Tensor | None:
+        """The plain tensor of this rank's values, if they can be non-finite."""
+        if tensor.dtype not in FORMATS:
+            return None
+        plain = type(tensor) in _PLAIN and tensor.layout is _STRIDED_LAYOUT
+        if plain and not (tensor.is_nested or tensor.is_meta or _torch.is_transformed(tensor)):
+            return tensor if tensor.data_ptr() else None  # empty, or zero without any memory
+        stored = _torch.stored_values(tensor)
+        usable = stored is not None and stored.dtype in FORMATS and stored.data_ptr()
+        return stored if usable else None
+
+    #: The tally of a readable tensor that is not on a CUDA device, or None if it is all finite.
+    on_host = staticmethod(tally_of)
+
+    def start(self, requests: Sequence[Request], samples: int, alarm: Alarm | None = None) -> None:
+        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`."""
+        self._launch(requests, samples, alarm, keep=True)
+
+    def watch(self, requests: Sequence[tuple[Tensor, int]], alarm: Alarm) -> None:
+        """Only raise `alarm`. Each tensor comes with the `Tally.kinds` that it may hold."""
+        on_gpu = [request for request in requests if request[0].is_cuda]
+        if on_gpu:
+            self._launch(on_gpu, 0, alarm, keep=False)
+        for tensor, tolerated in requests if len(on_gpu) < len(requests) else ():
+            if not (tensor.is_cuda or alarm.on_host) and (tally := tally_of(tensor)):
+                alarm.on_host = bool(tally.kinds & ~tolerated)
+
+    def collect(self) -> Results:
+        parts = []
+        for lane in self._lanes.values():
+            with lane.lock:
+                if lane.tokens:
+                    parts.append((lane.slots.collect(), lane.tokens, lane.samples))
+                    lane.tokens, lane.samples = [], []
+        return Results(parts)
+
+    def count(self, tensors: Sequence[Tensor], samples: int = 0) -> list[Tally | None]:
+        """Scan any tensors and wait. Not for a scanner whose results are collected later."""
+        found: list[Tally | None] = [None] * len(tensors)
+        requests = []
+        with _torch.no_dispatch():
+            for at, tensor in enumerate(map(self.readable, tensors)):
+                if tensor is not None and tensor.is_cuda:
+                    requests.append((tensor, at))
+                elif tensor is not None:
+                    found[at] = tally_of(tensor, samples)
+            if requests:
+                self.start(requests, samples)
+        for at, tally in self.collect().wait():
+            found[at] = tally
+        return found
+
+    def _launch(
+        self, requests: Sequence[Request], samples: int, alarm: Alarm | None, keep: bool
+    ) -> None:
+        device = requests[0][0].get_device()
+        lane = self._lanes.get(device) or self._open(device)
+        words = [0, 0 if alarm is None else alarm.address(device), samples, 0]
+        tokens: list[Any] = []
+        later: list[Request] = []
+        tiles = 0
+        for tensor, token in requests:
+            if len(tokens) == _MAX_ENTRIES:
+                self._launch_dense(lane, words, tokens, tiles, keep)
+                words, tokens, tiles = words[:4], [], 0
+            entry, dense, size = layout_of(tensor.dtype, tensor.shape, tensor.stride())
+            if not entry:
+                later.append((tensor.contiguous(), token))
+                continue
+            if tensor.get_device() != device:
+                later.append((tensor, token))
+                continue
+            if (token and not keep) or tensor.is_neg() or tensor.is_conj():
+                entry = (entry[0], entry[1] | _flags(tensor, 0 if keep else token), *entry[2:])
+            if dense:
+                words.append(tensor.data_ptr())
+                words += entry
+                tokens.append(token)
+                tiles += size
+            else:
+                slot = lane.reserve([token], samples) if keep else 0
+                job = (slot, words[1], samples, 1, tensor.data_ptr(), *entry)
+                _STRIDED.launch(device, min(size, lane.blocks), THREADS, job)
+        if tokens:
+            self._launch_dense(lane, words, tokens, tiles, keep)
+        if later:
+            self._launch(later, samples, alarm, keep)
+
+    @staticmethod
+    def _launch_dense(
+        lane: _Lane, words: list[int], tokens: list[Any], tiles: int, keep: bool
+    ) -> None:
+        kernel, padding = _FITTING[len(tokens)]
+        if keep:
+            words[0] = lane.reserve(tokens, words[2])
+        words[3] = len(tokens)
+        kernel.launch(lane.device, min(tiles, lane.blocks), THREADS, words + padding)
+
+    def _open(self, device: int) -> _Lane:
+        import_cupy()
+        lane = _Lane(device, self._slots(torch.device("cuda", device), SLOT_WORDS))
+        return self._lanes.setdefault(device, lane)
+
+
+def _flags(tensor: Tensor, tolerated: int) -> int:
+    negated = tensor.is_neg()
+    return (
+        tolerated << layout.TOLERATED_SHIFT
+        | negated * layout.NEGATE_REAL
+        | (negated != tensor.is_conj()) * layout.NEGATE_IMAGINARY
+    )

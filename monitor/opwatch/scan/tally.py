@@ -1,0 +1,42 @@
+"""The result of a scan."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+#: The kinds of non-finite value, by their position in `Tally.counts`.
+KINDS = ("nan", "inf", "-inf")
+ROW_WORDS = 16
+SLOT_WORDS = 7 + ROW_WORDS
+
+
+class Tally(NamedTuple):
+    """The non-finite values of a tensor that has some."""
+
+    #: Of NaN, +inf and -inf. A complex element counts once, as the first of these that it holds.
+    counts: tuple[int, int, int]
+    #: The lowest three flat indices, in row-major order, each with its kind.
+    first: tuple[tuple[int, int], ...]
+    #: The number of equal parts into which the first dimension was cut, or 0.
+    samples: int
+    #: The parts that hold one. Of more than 1,024 parts, a GPU lists at most 16.
+    rows: tuple[int, ...]
+    #: The finite values around them are all zero, as in a mask.
+    among_zeros: bool
+
+    @property
+    def kinds(self) -> int:
+        """A bit for each kind that occurs."""
+        return sum(1 << kind for kind, count in enumerate(self.counts) if count)
+
+    @classmethod
+    def from_slot(cls, words: list[int], samples: int) -> Tally:
+        keys = [~word for word in words[4:7] if word]
+        if samples > 64 * ROW_WORDS:
+            rows = sorted(word - 1 for word in words[7:] if word)
+        else:
+            marked = [(at, word) for at, word in enumerate(words[7:]) if word]
+            rows = [64 * at + bit for at, word in marked for bit in range(64) if word >> bit & 1]
+        first = tuple((key >> 2, key & 3) for key in keys)
+        counts = words[0], words[1], words[2]
+        return cls(counts, first, samples if rows else 0, tuple(rows), not words[3])
