@@ -56,12 +56,12 @@ def test_random_cases_match_the_reference(seed):
             x = place(values)[part].view(shape)
             call = Call(scheme, source, state, tally=new_tally(x.device) if extras else None)
             results.append((call.compute(x, wants_mask=extras), call))
-        (out, call), (expected, reference) = results
+        ((out, *mask), call), ((expected, *expected_mask), reference) = results
         states = [call.state, reference.state]
         assert_same_bits(out, expected, f"{shape} {dtype} {scheme}")
         assert scheme.microscaled or call.state.cpu().equal(reference.state)
         if extras:
-            assert call.unclipped.cpu().equal(reference.unclipped)
+            assert mask[0].cpu().equal(expected_mask[0])
             torch.testing.assert_close(call.tally.cpu(), reference.tally, rtol=1e-9, atol=0)
 
 

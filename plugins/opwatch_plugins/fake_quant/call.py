@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opwatch_plugins.fake_quant import kernels, reference
+from opwatch_plugins.fake_quant.op import as_one_op
 from opwatch_plugins.fake_quant.scheme import QuantizerError, Scheme, Tiling
 
 MAX_WINDOW_BYTES = 1 << 30
@@ -42,10 +44,10 @@ class Call:
     share: Callable[[Tensor], object] | None = None  # raises peaks to those of other ranks
     empty: Callable[..., Tensor] = torch.empty  # allocates a new state
     tally: Tensor | None = None
-    unclipped: Tensor | None = None
 
     def run(self, x: Tensor) -> Tensor:
         """The quantized tensor."""
+        check_tensor(x)
         result: Tensor = _StraightThrough.apply(x, self)
         return result
 
@@ -55,10 +57,14 @@ class Call:
 
     def look(self, x: Tensor) -> None:
         """Update the observer and the tally as `run` would, without making a result."""
-        self.compute(x.detach(), wants_result=False)
+        check_tensor(x)
+        with torch.no_grad():
+            as_one_op(partial(self.compute, wants_result=False), x)
 
-    def compute(self, x: Tensor, *, wants_result: bool = True, wants_mask: bool = False) -> Tensor:
-        """Quantize outside autograd."""
+    def compute(
+        self, x: Tensor, *, wants_result: bool = True, wants_mask: bool = False
+    ) -> list[Tensor]:
+        """Quantize outside autograd. Returns the result, then the mask of unclipped values."""
         scheme = self.scheme
         dense = prepared(x, scheme)
         tiling, shape = scheme.tile(dense.shape, dense.stride())
@@ -67,8 +73,7 @@ class Call:
         out = None
         if wants_result:
             out = torch.empty_like(dense) if dense is x else dense
-        if wants_mask:
-            self.unclipped = torch.empty_like(dense, dtype=torch.bool)
+        unclipped = torch.empty_like(dense, dtype=torch.bool) if wants_mask else None
         if tiling.elements and (
             wants_result or self.tally is not None or state_to_fill is not None
         ):
@@ -79,12 +84,13 @@ class Call:
                 scales,
                 out=out,
                 state=state_to_fill,
-                unclipped=self.unclipped,
+                unclipped=unclipped,
                 tally=self.tally,
             )
         if out is None:
-            return x
-        return out.double() if x.dtype == torch.float64 else out
+            return []
+        out = out.double() if x.dtype == torch.float64 else out
+        return [out] if unclipped is None else [out, unclipped]
 
     def _find_scales(
         self, backend: ModuleType, x: Tensor, tiling: Tiling, shape: tuple[int, ...]
@@ -138,14 +144,17 @@ class Call:
         return self.state
 
 
-def prepared(x: Tensor, scheme: Scheme) -> Tensor:
-    """`x` if the kernels can read it as it is, or else a copy that may be overwritten."""
+def check_tensor(x: Tensor) -> None:
     if x.dtype not in _WHOLE_NUMBER_BITS:
         raise QuantizerError(f"only float16, bfloat16, float32 and float64 work, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         raise QuantizerError("sparse and nested tensors are not supported")
     if hasattr(x, "to_local"):
         raise QuantizerError("a DTensor, as tensor parallelism makes, is not supported")
+
+
+def prepared(x: Tensor, scheme: Scheme) -> Tensor:
+    """`x` if the kernels can read it as it is, or else a copy that may be overwritten."""
     order = torch.preserve_format if scheme.group is None else torch.contiguous_format
     if x.dtype == torch.float64:
         limit = reference.FLOAT_MAX
@@ -166,9 +175,9 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Call) -> Tensor:
         ctx.masked = call.scheme.zero_clipped_grad and x.requires_grad
-        result = call.compute(x, wants_mask=ctx.masked)
+        result, *unclipped = as_one_op(partial(call.compute, wants_mask=ctx.masked), x)
         if ctx.masked:
-            ctx.save_for_backward(call.unclipped)
+            ctx.save_for_backward(*unclipped)
         return result
 
     @staticmethod

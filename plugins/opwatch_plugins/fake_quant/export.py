@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opwatch import OpwatchError
 from opwatch_plugins.fake_quant import reference
-from opwatch_plugins.fake_quant.call import Call, Source, prepared
+from opwatch_plugins.fake_quant.call import Call, Source, check_tensor, prepared
 from opwatch_plugins.fake_quant.scheme import Scheme
 
 VERSION = 1
@@ -42,18 +42,18 @@ class Export:
         """Without a state, the weight has its own scales."""
         gather = getattr(weight, "full_tensor", None)  # FSDP2 shards it
         weight = (gather() if gather else weight).detach().cpu()
+        check_tensor(weight)
         if not weight.isfinite().all():
             raise OpwatchError(f"cannot export {name}: it holds a NaN or an infinity")
         if not weight.numel():
             return
         scheme = scheme.model_copy(update={"dequantize": False})
         weight = prepared(weight.contiguous(), scheme)
-        call = (
-            Call(scheme, Source.OBSERVER) if state is None else Call(scheme, Source.FROZEN, state)
-        )
         if state is None:
-            call.scheme = scheme.model_copy(update={"observer": "abs_max"})
-        self._tensors[f"{name}/levels"] = call.compute(weight).to(_level_dtype(scheme))
+            call = Call(scheme.model_copy(update={"observer": "abs_max"}), Source.OBSERVER)
+        else:
+            call = Call(scheme, Source.FROZEN, state)
+        self._tensors[f"{name}/levels"] = call.run(weight).to(_level_dtype(scheme))
         self.add_scale(name, scheme, call.state)
         tiling, shape = scheme.tile(weight.shape, weight.stride())
         grid = reference.grid_of(weight, tiling, scheme, self._tensors.get(f"{name}/scale"))

@@ -58,21 +58,20 @@ class _Walk(NamedTuple):
 def measure(x: Tensor, tiling: Tiling) -> Tensor:
     peaks = torch.zeros(tiling.scales, dtype=torch.int32, device=x.device)
     address, size = x.data_ptr(), x.element_size()
-    for walk in _walks(tiling, _widest_pack(x), True, False):
+    for kernel, walk in _measuring(tiling, _widest_pack(x), x.dtype):
         job = (address + walk.start * size, 0, 0, 0, peaks.data_ptr(), 0, 0, 0, 0, *walk.words)
-        kernel = _kernel(_Variant(_DTYPES[x.dtype], walk.pack, walk.layout), "measure")
-        kernel.launch(x.device.index, walk.blocks, THREADS, job)
+        kernel.launch(x.get_device(), walk.blocks, THREADS, job)
     return peaks
 
 
 def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
-    count = peaks.numel()
+    count, device = peaks.numel(), peaks.get_device()
+    words = (peaks.data_ptr(), _address(state), count)
     if state is not None and scheme.observer == "range_abs_max":
-        blocks = _ceil(count * 32, THREADS)
-        _observe_range(peaks.device, blocks, THREADS, peaks, state, count, scheme.window)
+        _observe_range.launch(device, _ceil(count * 32, THREADS), THREADS, (*words, scheme.window))
     else:
-        blocks, observer = _ceil(count, THREADS), _OBSERVERS[scheme.observer]
-        _observe(peaks.device, blocks, THREADS, peaks, state, count, observer, scheme.rate)
+        options = (_OBSERVERS[scheme.observer], _double_word(scheme.rate))
+        _observe.launch(device, _ceil(count, THREADS), THREADS, (*words, *options))
     return peaks.view(torch.float32)
 
 
@@ -91,18 +90,11 @@ def quantize(
     own = scales is None or scheme.blocked
     if own and not _fits_one_pass(tiling, pack):
         scales, own = observe(measure(x, tiling), state, scheme), False
-    for walk in _walks(tiling, pack, tally is not None, own):
-        variant = _Variant(
-            _DTYPES[x.dtype],
-            walk.pack,
-            walk.layout,
-            scheme.format.upper(),
-            int(scheme.rounding == "half_away"),
-            tiling.length // (walk.pack if walk.layout == "GROUPS" else 1) if own else 0,
-            "NOTHING" if out is None else "VALUES" if scheme.dequantize else "LEVELS",
-            int(unclipped is not None),
-            int(tally is not None),
-        )
+    output = "NOTHING" if out is None else "VALUES" if scheme.dequantize else "LEVELS"
+    extras = (output, unclipped is not None, tally is not None)
+    for kernel, walk in _quantizing(
+        tiling, pack, x.dtype, scheme.format, scheme.rounding, own, *extras
+    ):
         job = (
             x.data_ptr() + walk.start * size,
             _address(out) + walk.start * size,
@@ -114,7 +106,45 @@ def quantize(
             *_range_words(scheme.lowest, scheme.highest),
             *walk.words,
         )
-        _kernel(variant, "quantize").launch(x.device.index, walk.blocks, THREADS, job)
+        kernel.launch(x.get_device(), walk.blocks, THREADS, job)
+
+
+@lru_cache(maxsize=4096)
+def _measuring(tiling: Tiling, pack: int, dtype: torch.dtype) -> list[tuple[Kernel, _Walk]]:
+    return [
+        (_kernel(_Variant(_DTYPES[dtype], walk.pack, walk.layout), "measure"), walk)
+        for walk in _walks(tiling, pack, reduces=True, own_scales=False)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _quantizing(
+    tiling: Tiling,
+    pack: int,
+    dtype: torch.dtype,
+    format: str,
+    rounding: str,
+    own_scales: bool,
+    output: str,
+    mask: bool,
+    tally: bool,
+) -> list[tuple[Kernel, _Walk]]:
+    def variant(walk: _Walk) -> _Variant:
+        group_packs = tiling.length // (walk.pack if walk.layout == "GROUPS" else 1)
+        return _Variant(
+            _DTYPES[dtype],
+            walk.pack,
+            walk.layout,
+            format.upper(),
+            int(rounding == "half_away"),
+            group_packs if own_scales else 0,
+            output,
+            int(mask),
+            int(tally),
+        )
+
+    walks = _walks(tiling, pack, tally, own_scales)
+    return [(_kernel(variant(walk), "quantize"), walk) for walk in walks]
 
 
 @cache
@@ -125,6 +155,11 @@ def _kernel(variant: _Variant, name: str) -> Kernel:
 @cache
 def _range_words(lowest: float, highest: float) -> tuple[int, ...]:
     return struct.unpack("2q", struct.pack("4f", lowest, highest, 1 / highest, lowest / highest))
+
+
+@cache
+def _double_word(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -150,7 +185,6 @@ def _divisor(value: int) -> tuple[int, ...]:
     return struct.unpack("2q", struct.pack("2Q", value, (2**64 - 1) // value))
 
 
-@lru_cache(maxsize=4096)
 def _walks(tiling: Tiling, pack: int, reduces: bool, own_scales: bool) -> tuple[_Walk, ...]:
     """The launches that cover a tiling, with packs of `pack` elements where they fit."""
     elements = tiling.elements

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -58,13 +57,15 @@ class FakeQuant:
             index = self._rule_of.get(name, self.config.first_match(name))
             if index is None or (rule := self.config.rules[index]).skip:
                 continue
-            with self._naming(index, name):
+            try:
                 own = self._source(name, rule, training=False) is Source.TENSOR
                 state = None if own else self._state(name, rule)
                 if name not in weights:
                     export.add_scale(name, rule, state)
                 elif weights[name].is_floating_point():
                     export.add_weight(name, rule, state, weights[name])
+            except QuantizerError as error:
+                raise self._named(error, index, name) from None
         path = self.context.plugin_dir / "quantized.safetensors" if path is None else Path(path)
         if self.context.rank == 0:
             export.write(path)
@@ -100,6 +101,12 @@ class FakeQuant:
         self._report(wait=True)
         if error is None and self._rule_of:
             self._warn_of_idle_rules()
+        elif error is None and self.config.start_step >= max(self.context.step, 1):
+            message = (
+                f"{self.context.name}: nothing was quantized, because the run ended before "
+                f"start_step {self.config.start_step}"
+            )
+            self.context.log.warning("quant_not_started", message=message)
         if self.config.export and error is None:
             self.context.log.info("quant_export", path=self.export())
 
@@ -141,12 +148,14 @@ class FakeQuant:
         if not x.is_floating_point():  # token ids and masks, among a module's inputs
             return x
         self._idle_rules.discard(index)
-        with self._naming(index, name):
+        try:
             call = self._plan(name, index, selected)
             if self.config.apply:
                 x = call.run(x)
             elif selected.training and not selected.recomputed:
                 call.look(x)
+        except QuantizerError as error:
+            raise self._named(error, index, name) from None
         if call.state is not None:
             self._states[name] = call.state
         if selected.training and not selected.recomputed:
@@ -168,13 +177,9 @@ class FakeQuant:
             call.tally = self._tally(name, index, x)
         return call
 
-    @contextmanager
-    def _naming(self, index: int, name: str) -> Iterator[None]:
-        try:
-            yield
-        except QuantizerError as error:
-            place = f"plugins.{self.context.name}.rules.{index} ({self.config.rules[index].select})"
-            raise QuantizerError(f"{place} cannot quantize {name}: {error}") from None
+    def _named(self, error: QuantizerError, index: int, name: str) -> QuantizerError:
+        place = f"plugins.{self.context.name}.rules.{index} ({self.config.rules[index].select})"
+        return QuantizerError(f"{place} cannot quantize {name}: {error}")
 
     def _state(self, name: str, rule: Rule) -> Tensor | None:
         if (state := self._states.get(name)) is not None:
