@@ -1,6 +1,7 @@
 """Run a function of a test file on real gloo processes, which start in a fraction of a second."""
 
 import multiprocessing
+import os
 import pickle
 import runpy
 import tempfile
@@ -21,7 +22,10 @@ PRELOAD = [
 
 
 def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
-    """Call `function(rank, world, *args)` in each process, and return the results by rank."""
+    """Call `function(rank, world, *args)` in each process, and return the results by rank.
+
+    Ranks in `may_die` are not waited for. With `backend="nccl"`, each rank has a current GPU.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="ranks-"))
@@ -33,9 +37,10 @@ def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
     for process in processes:
         process.start()
     deadline = time.monotonic() + seconds
-    for process in processes:
-        process.join(max(deadline - time.monotonic(), 0))
-    hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+    awaited = [rank for rank in range(world) if rank not in may_die]
+    for rank in awaited:
+        processes[rank].join(max(deadline - time.monotonic(), 0))
+    hung = [rank for rank in awaited if processes[rank].is_alive()]
     for process in processes:
         process.kill()
     failures = [path.read_text() for path in sorted(folder.glob("*.failed"))]
@@ -54,6 +59,12 @@ def _main(rank, world, backend, folder, target, args):
     torch.set_num_threads(1)
     try:
         function = runpy.run_path(target[0])[target[1]]
+        if backend == "nccl":
+            if torch.cuda.device_count() < world:
+                # NCCL lets ranks share a GPU if it takes them for different hosts.
+                os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+                os.environ.update(NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+            torch.cuda.set_device(rank % torch.cuda.device_count())
         store = f"file://{folder / 'store'}"
         dist.init_process_group(backend, store, timedelta(seconds=100), world, rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, world, *args)))

@@ -206,6 +206,11 @@ def is_joined(ddp: nn.Module) -> bool:
     return bool(ddp._join_config.enable)  # type: ignore[union-attr]
 
 
+def process_groups() -> list[torch.distributed.ProcessGroup]:
+    """Every group that this rank is in."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 # Optimizers
 
 _GATED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)

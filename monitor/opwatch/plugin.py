@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opwatch._torch import process_groups as process_groups
     from opwatch._torch import raw_stream as raw_stream
     from opwatch._torch import stored_values as stored_values
     from opwatch.batches.batch import Batch as Batch
@@ -46,6 +47,7 @@ _HOMES = {
     "Step": "steps.step",
     "plain_tensor": "plain",
     "raw_stream": "_torch",
+    "process_groups": "_torch",
     "resident_blocks": "gpu.facts",
     "stored_values": "_torch",
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import time
 from pathlib import Path
 
@@ -72,26 +73,29 @@ def test_a_bad_batch_is_an_error_on_every_rank():
     assert len(read_events("run", "balance_obstacle")) == 3
 
 
-def leave_early(rank, world, how, with_ddp):
-    model = nn.Linear(2, 1)
+def leave_early(rank, world, how, with_ddp, device="cpu"):
+    model = nn.Linear(2, 1, device=device)
     model = nn.parallel.DistributedDataParallel(model) if with_ddp else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def run():
         with monitor_with(model, optimizer, timeout=4) as monitor:
-            dist.barrier()
+            dist.all_reduce(torch.ones(1, device=device))
             for epoch in range(2):
                 for index, batch in enumerate(monitor.batches([GOOD] * 4)):
                     if (rank, epoch, index) == (1, 0, 2):
                         if how == "die":
                             os._exit(1)
+                        if how == "freeze":  # as a lost machine, it closes no connection
+                            os.kill(os.getpid(), signal.SIGSTOP)
                         if how == "raise":
                             raise ValueError("mine")
                         if how == "stall":
                             stay_until_others_end(world)
                         break
-                    model(batch["x"]).mean().backward()
+                    model(batch["x"].to(device)).mean().backward()
                     optimizer.step()
+                    next(model.parameters()).tolist()  # waits for a GPU
                 if how in ("break", "stall"):
                     stay_until_others_end(world)
                     return
@@ -114,14 +118,43 @@ def leave_early(rank, world, how, with_ddp):
         ("break", True, "rank 1 broke out"),
         ("raise", True, "rank 1 broke out .* or raised"),
         ("die", True, "rank 1 died"),
+        ("freeze", True, "rank 1 died"),
     ],
 )
 def test_a_rank_that_leaves_ends_the_others(how, with_ddp, message):
-    results = run_ranks(3, leave_early, how, with_ddp, may_die=[1] * (how == "die"), seconds=60)
+    lost = [1] * (how in ("die", "freeze"))
+    results = run_ranks(3, leave_early, how, with_ddp, may_die=lost, seconds=60)
     for result in results[::2]:
         assert re.match(f"OpwatchError: balance: {message}", result), results
     if how == "raise":
         assert results[1] == "ValueError: mine"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("how", "message"), [("break", "broke out"), ("die", "died")])
+def test_a_rank_that_leaves_frees_the_others_from_nccl(how, message):
+    lost = [1] * (how == "die")
+    results = run_ranks(2, leave_early, how, True, "cuda", backend="nccl", may_die=lost, seconds=60)
+    assert results[0].startswith(f"OpwatchError: balance: rank 1 {message}"), results
+
+
+def linger(rank, world):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with monitor_with(model, optimizer, timeout=2) as monitor:
+        dist.barrier()
+        for index, batch in enumerate(monitor.batches([GOOD] * 4)):
+            model(batch["x"]).mean().backward()
+            optimizer.step()
+            time.sleep(2.2 * (index == 0 or rank == 0))  # all evaluate, and then rank 0 saves
+            if index == 1:
+                break
+    dist.barrier()
+
+
+def test_a_long_stay_on_one_batch_is_no_failure():
+    run_ranks(2, linger)
+    assert not read_events("run", "balance_stranded")
 
 
 def break_together(rank, world):

@@ -1,5 +1,6 @@
 """What the loop is handed, which loops are balanced, and what is logged."""
 
+import importlib.util
 from unittest import mock
 
 import pytest
@@ -9,9 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import opwatch
-from batch_cases import SETTINGS, assert_same, rich_batch
+from batch_cases import SETTINGS, assert_same, keyed, rich_batch
 from gloo_ranks import run_ranks
-from opwatch_plugins.balance.link import Link
 from support import read_events
 
 EVEN = {"run_dir": "run", "plugins": {"balance": {"timeout": 30}}}
@@ -19,7 +19,8 @@ EVEN = {"run_dir": "run", "plugins": {"balance": {"timeout": 30}}}
 
 def move_rich_batches(rank, world, device):
     shard = [[range(0, 7), range(7, 9)], [range(20, 23)], []][rank]
-    seen = []
+    seen, spy = [], mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+    calls = spy.start().call_args_list
     for strategy in ("even", "fill_empty", "cost"):
         config = SETTINGS | {"plugins": {"balance": {"strategy": strategy, "length": "rows"}}}
         with opwatch.Monitor(config) as monitor:
@@ -27,16 +28,69 @@ def move_rich_batches(rank, world, device):
                 ids = batch["id"].tolist()
                 assert_same(batch, rich_batch(ids, device))
                 seen.append((ids, monitor.plugin("balance").loss_weight))
-    return seen
+    groups = (call.kwargs.get("group") or call.args[4] for call in calls)
+    routes = zip(
+        (call.args[0].device.type for call in calls), map(dist.get_backend, groups), strict=True
+    )
+    return seen, {(kind, str(backend)) for kind, backend in routes}
 
 
-def test_all_fields_move_together(device):
-    steps = list(zip(*run_ranks(3, move_rich_batches, device), strict=True))
+@pytest.mark.parametrize(
+    ("device", "backend", "routes"),
+    [
+        ("cpu", "gloo", {("cpu", "gloo")}),
+        pytest.param("cuda", "nccl", {("cpu", "gloo"), ("cuda", "nccl")}, marks=pytest.mark.gpu),
+    ],
+)
+def test_all_fields_move_together(device, backend, routes):
+    results = run_ranks(3, move_rich_batches, device, backend=backend)
+    assert [taken for _, taken in results] == [routes] * 3
+    steps = list(zip(*(seen for seen, _ in results), strict=True))
     assert len(steps) == 6
     for first, last in zip(steps[::2], steps[1::2], strict=True):
         assert sorted(i for ids, _ in first for i in ids) == [*range(7), 20, 21, 22]
         assert [w for _, w in first] == pytest.approx([len(ids) * 0.3 for ids, _ in first])
         assert sorted((w, ids) for ids, w in last) == [(0, [7]), (1.5, [7]), (1.5, [8])]
+
+
+def move_torchrec_batches(rank, world):
+    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+    from torchrec.datasets.utils import Batch
+
+    def collate(ids):
+        labels = torch.tensor(ids)
+        return Batch(labels[:, None] / 2, keyed(ids, KeyedJaggedTensor), labels)
+
+    table = EmbeddingBagConfig(200, 4, "table", feature_names=["user", "item"])
+    model, seen = EmbeddingBagCollection([table], is_weighted=True), []
+    with opwatch.Monitor(EVEN) as monitor:
+        for batch in monitor.batches(map(collate, [[[0, 1, 2, 3, 4], [5, 6]], [[7]]][rank])):
+            seen.append(batch.labels.tolist())
+            expected = collate(seen[-1])
+            assert_same(batch, expected)
+            assert_same(*(model(b.sparse_features).values() for b in (batch, expected)))
+    return seen
+
+
+def test_torchrecs_batches_move():
+    if importlib.util.find_spec("torchrec") is None:
+        pytest.skip("needs torchrec")
+    assert run_ranks(2, move_torchrec_batches) == [[[0, 1, 2], [5]], [[7, 3, 4], [6]]]
+
+
+def move_constants(rank, world):
+    cases = {"same": (1 + 2 * rank, 5), "still": (2, rank), "stale": (1 + 2 * rank, rank)}
+    for name, (size, longest) in cases.items():
+        batch = {"x": torch.ones(size), "source": "web"}
+        with opwatch.Monitor(EVEN | {"run_dir": name}) as monitor:
+            list(monitor.batches([batch | {"longest": longest}] * 2))
+
+
+def test_a_constant_that_a_move_makes_stale_is_a_warning():
+    run_ranks(2, move_constants)
+    assert not read_events("same", "balance_constant") + read_events("still", "balance_constant")
+    warnings = read_events("stale", "balance_constant")
+    assert ["the field 'longest'" in event["message"] for event in warnings] == [True, True]
 
 
 def count_collectives(rank, world):
@@ -176,29 +230,3 @@ def test_hugging_faces_trainer_is_refused():
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     assert run_ranks(1, train_with_trainer) == [0]
-
-
-class OneRank:
-    """A monitor gives a single process no groups, and NCCL allows one rank for each GPU."""
-
-    data_group = None
-
-    def process_group(self, timeout, backend):
-        return dist.new_group(timeout=timeout, backend=backend)
-
-    def empty(self, shape, dtype, device, purpose):
-        return torch.empty(shape, dtype=dtype, device=device)
-
-
-def swap_over_nccl(rank, world):
-    link, data = Link(OneRank(), 30), torch.randint(256, (4096,), dtype=torch.uint8, device="cuda")
-    assert link.gather(b"sizes", 0) == [b"sizes"]
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as call:
-        assert torch.equal(link.swap(data, [4096], [4096], 0), data)
-        assert link.swap(data[:0], [0], [0], 0).shape == (0,)
-    return str(dist.get_backend(call.call_args.kwargs["group"]))
-
-
-@pytest.mark.gpu
-def test_cuda_bytes_go_over_nccl():
-    assert run_ranks(1, swap_over_nccl, backend="nccl") == ["nccl"]

@@ -1,6 +1,7 @@
 """The gradient on uneven ranks is the single-process one."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -124,7 +125,7 @@ def train_all(rank, world, wrapper, device="cpu"):
         if wrapper == "ddp":
             model = nn.parallel.DistributedDataParallel(model)
         else:
-            mesh = init_device_mesh("cpu", (world,))
+            mesh = init_device_mesh(device, (world,))
             fully_shard(model[1], mesh=mesh)
             fully_shard(model, mesh=mesh)
         results.append(train(model, make_shards(world)[rank], options, device))
@@ -153,20 +154,11 @@ def test_gradient_equals_the_single_process_one(world, wrapper):
 
 
 @pytest.mark.gpu
-def test_cuda_batches_on_ranks_that_share_a_gpu():
-    check_all(run_ranks(3, train_all, "ddp", "cuda:0"))
-
-
-def train_on_own_gpu(rank, world):
-    torch.cuda.set_device(rank)
-    return train_all(rank, world, "ddp", f"cuda:{rank}")
-
-
-@pytest.mark.gpu
-def test_cuda_batches_over_nccl():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    check_all(run_ranks(2, train_on_own_gpu, backend="nccl"))
+@pytest.mark.parametrize(
+    ("world", "wrapper", "backend"), [(3, "ddp", "nccl"), (2, "fsdp2", "nccl"), (2, "ddp", "gloo")]
+)
+def test_gradient_with_cuda_batches(world, wrapper, backend):
+    check_all(run_ranks(world, train_all, wrapper, "cuda", backend=backend))
 
 
 def train_tensor_parallel(rank, world):
@@ -233,25 +225,32 @@ def test_a_replayed_step_gets_the_same_weights():
     assert run_ranks(2, weights_of_replayed_steps) == [[2, 1] * 2, [1, 0] * 2]
 
 
-def train_carelessly(rank, world, reads, batches_per_update):
+def train_carelessly(rank, world, cases):
     model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    config = {"run_dir": "run", "plugins": {"balance": {}}}
-    with opwatch.Monitor(config, model, optimizer) as monitor:
-        for index, batch in enumerate(monitor.batches([torch.ones(1 + rank, 1)] * 6), 1):
-            updates = index % batches_per_update == 0
-            with contextlib.nullcontext() if updates else model.no_sync():
-                weight = monitor.plugin("balance").loss_weight if reads else 1
-                (model(batch).mean() * weight).backward()
-            if updates:
-                optimizer.step()
+    for name, (reads, accumulation, updates, _) in cases.items():
+        config = {"run_dir": name, "plugins": {"balance": {"accumulation": accumulation}}}
+        with opwatch.Monitor(config, model, optimizer) as monitor:
+            epochs = (monitor.batches([torch.ones(1 + rank, 1)] * 3) for _ in range(2))
+            for index, batch in enumerate(itertools.chain.from_iterable(epochs)):
+                with contextlib.nullcontext() if index in updates else model.no_sync():
+                    weight = monitor.plugin("balance").loss_weight if reads else 1
+                    (model(batch).mean() * weight).backward()
+                if index in updates:
+                    optimizer.step()
 
 
-@pytest.mark.parametrize(
-    ("reads", "batches_per_update", "warnings"),
-    [(True, 1, []), (False, 1, ["balance_weight_unread"]), (True, 2, ["balance_accumulation"])],
-)
-def test_a_loop_that_misweights_is_warned_once(reads, batches_per_update, warnings):
-    run_ranks(2, train_carelessly, reads, batches_per_update)
-    events = [e["event"] for e in read_events("run") if e["level"] == "warning"]
-    assert events == warnings * 2
+def test_a_loop_that_misweights_is_warned_once():
+    misaligned = ["balance_accumulation"]
+    cases = {
+        "right": (True, 1, range(6), []),
+        "right with a short last window": (True, 2, [1, 2, 4, 5], []),
+        "weight unread": (False, 1, range(6), ["balance_weight_unread"]),
+        "windows too long": (True, 1, [2, 5], misaligned),
+        "windows too short": (True, 3, range(6), misaligned),
+        "a window across epochs": (True, 2, [1, 3, 5], misaligned),
+    }
+    run_ranks(2, train_carelessly, cases)
+    for name, (*_, warnings) in cases.items():
+        events = [e["event"] for e in read_events(name) if e["level"] == "warning"]
+        assert events == warnings * 2, name

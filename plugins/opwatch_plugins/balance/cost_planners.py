@@ -98,7 +98,8 @@ def _shelves(owners: Ints, units: Ints, wanted: NDArray[np.bool_]) -> tuple[Ints
 
 
 def _key(ranks: Ints, units: Ints) -> Ints:
-    return (ranks << (_COST_BITS + 1)) + np.minimum(units, 1 << _COST_BITS)
+    keys: Ints = (ranks << (_COST_BITS + 1)) + np.minimum(units, 1 << _COST_BITS)
+    return keys
 
 
 def _level(owners: Ints, units: Ints, loads: Ints, aim: int, goal: int) -> tuple[Ints, Ints]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 from opwatch import OpwatchError
-from opwatch.plugin import Context
+from opwatch.plugin import Context, process_groups
+from opwatch_plugins.balance.attendance import Attendance
+from opwatch_plugins.balance.severing import sever, uses_nccl
 
-_FIRST_CAPACITY = 1 << 14
+_FIRST_TABLE = 1 << 16  # bytes for the announcements of all ranks; it grows when they need more
 _PREFIX = 8
 _POLL = timedelta(seconds=0.2)
-_UNUSED_TAG = 0x0BA1A
 ONE_RANK_HINT = "To evaluate on one rank alone, start the loop under torch.no_grad()."
 
 
@@ -30,13 +30,14 @@ class Link:
         self._context, self.timeout = context, timeout
         self._group = self._connect("gloo")
         self._nccl: dist.ProcessGroup | None = None
-        self._uses_nccl = "nccl" in dist.get_backend_config(context.data_group)
-        self._store = self._group.get_group_store()
-        self._capacity, self._roll_call = _FIRST_CAPACITY, min(1.0, timeout / 4)
-        self._failure: str | None = None
+        self._uses_nccl = uses_nccl(context.data_group)
         self.rank, self.size = self._group.rank(), self._group.size()
         self.names = dist.get_process_group_ranks(self._group)  # as the user knows the ranks
-        self.exchanges = 0
+        self.attendance = Attendance(self._group)
+        self.failure: str | None = None
+        self._capacity = max(_FIRST_TABLE // self.size, _PREFIX)
+        self._roll_call = min(1.0, timeout / 4)
+        self._exchanges = 0
 
     def gather(self, data: bytes, loop: int) -> list[bytes]:
         """Every rank's `data`. It takes a second round only when one has outgrown the buffer."""
@@ -45,13 +46,13 @@ class Link:
             capacity = self._capacity
             mine, table = np.zeros(capacity, np.uint8), np.empty((self.size, capacity), np.uint8)
             mine[: len(framed)] = framed[:capacity]
-            self._raise_if_broken()
+            self.raise_if_broken()
             rows = list(torch.from_numpy(table))
             self._wait(dist.all_gather(rows, torch.from_numpy(mine), self._group, True), loop)
             ends = (table[:, :_PREFIX].copy().view("<i8")[:, 0] + _PREFIX).tolist()
             if max(ends) <= capacity:
                 return [row[_PREFIX:end].tobytes() for row, end in zip(table, ends, strict=True)]
-            self._capacity = 2 * max(ends)
+            self._capacity = max(ends) * 3 // 2
 
     def swap(
         self, buffer: torch.Tensor, sending: Sequence[int], receiving: Sequence[int], loop: int
@@ -72,41 +73,34 @@ class Link:
 
     def leave(self, loop: int, steps: int) -> None:
         """Tell the ranks that go on with `loop` that this one will not. It waits for nobody."""
-        notice = {"rank": self.names[self.rank], "exchanges": self.exchanges, "steps": steps}
-        with suppress(RuntimeError):  # the store went with rank 0, and there is nobody to tell
-            self._store.compare_set(f"balance/left/{loop}", "", json.dumps(notice))
-
-    def departure(self, loop: int) -> dict[str, int] | None:
-        """The notice of the first rank to leave `loop` early, unless that is this one."""
-        key = f"balance/left/{loop}"
-        with suppress(RuntimeError):
-            if self._store.check([key]):
-                notice: dict[str, int] = json.loads(self._store.get(key))
-                return None if notice["rank"] == self.names[self.rank] else notice
-        return None
+        self.attendance.leave(loop, self._exchanges, steps)
 
     def explain_absence(self, loop: int) -> str:
         """Call the roll. The ranks whose wait has failed too answer, and the rest are to blame."""
-        keys = {name: f"balance/present/{name}" for name in self.names}
-        absent = []
-        with suppress(RuntimeError):
-            self._store.set(keys[self.names[self.rank]], "")
-            sever(self._group)  # the others that wait in it now fail
-            time.sleep(self._roll_call)
-            absent = [name for name, key in keys.items() if not self._store.check([key])]
-        if (notice := self.departure(loop)) and notice["rank"] in absent:
-            return left_early(notice["rank"])
+        self.attendance.answer_roll_call()
+        sever([self._group])  # the others that wait in it now fail
+        time.sleep(self._roll_call)
+        absent = self.attendance.absent()
+        if (departure := self.attendance.departure(loop)) and departure.rank in absent:
+            return left_early(departure.rank)
+        if (dead := self.attendance.dead()) is not None:
+            absent = [dead]
         who = f"rank {', '.join(map(str, absent))}" if absent else "another rank"
         return (
             f"balance: {who} died, or did not come for the next batch within timeout "
             f"({self.timeout:g} s). {ONE_RANK_HINT}"
         )
 
+    def raise_if_broken(self) -> None:
+        if self.failure is not None:
+            raise OpwatchError(self.failure)
+
     def _fail(self, message: str) -> OpwatchError:
         """Give up the group: the ranks no longer agree on what comes next in it."""
-        self._failure = message
-        sever(self._group)
-        return OpwatchError(message)
+        self.failure = self.failure or message
+        # The host runs ahead of NCCL, whose kernels may still wait and would block the way out.
+        sever([self._group, *filter(uses_nccl, process_groups())])
+        return OpwatchError(self.failure)
 
     def _connect(self, backend: str) -> dist.ProcessGroup:
         try:
@@ -118,10 +112,6 @@ class Link:
                 f"({self.timeout:g} s). {ONE_RANK_HINT}"
             ) from error
         return group
-
-    def _raise_if_broken(self) -> None:
-        if self._failure is not None:
-            raise OpwatchError(self._failure)
 
     def _wait(self, work: Any, loop: int) -> None:
         deadline = time.monotonic() + self.timeout - self._roll_call - _POLL.total_seconds()
@@ -135,11 +125,12 @@ class Link:
                 except RuntimeError as error:
                     cause = error
                 else:
-                    self.exchanges += 1
+                    self._exchanges += 1
                     return
-            notice = self.departure(loop)
-            if notice is not None and notice["exchanges"] <= self.exchanges:
-                raise self._fail(left_early(notice["rank"])) from cause
+            self.raise_if_broken()
+            departure = self.attendance.departure(loop)
+            if departure is not None and departure.exchanges <= self._exchanges:
+                raise self._fail(left_early(departure.rank)) from cause
             if cause is not None or time.monotonic() > deadline:
                 raise self._fail(self.explain_absence(loop)) from cause
 
@@ -149,16 +140,3 @@ def left_early(rank: int) -> str:
         f"balance: rank {rank} broke out of its batches() loop or raised an error, while this rank "
         "went on. All ranks must leave the loop at the same batch."
     )
-
-
-def sever(group: dist.ProcessGroup) -> None:
-    """Make the group's pending and future collectives fail, instead of waiting for ever."""
-    backends = dist.get_backend_config(group)
-    if "gloo" in backends and group.size() > 1:
-        # gloo has no abort, but it closes all connections of a group when a receive times out.
-        for peer in range(group.size()):
-            if peer != group.rank():
-                with suppress(RuntimeError):
-                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    if "nccl" in backends:
-        group.abort()

@@ -29,6 +29,7 @@ from opwatch_plugins.balance.transfer import (
     bytes_moved,
     find_blocking_obstacle,
     find_obstacle,
+    find_stale_constant,
 )
 from opwatch_plugins.balance.window import Window, cell_costs, plan_window
 
@@ -53,8 +54,8 @@ class Loop:
         options = zlib.crc32(config.model_dump_json(exclude={"timeout"}).encode())
         self._head = {"loop": [number, training is False], "options": options}
 
-    def run(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """This rank's weighted batches, until every rank has run out."""
+    def run(self, batches: Iterator[Batch]) -> Iterator[list[Batch]]:
+        """This rank's weighted batches, a window at a time, until every rank has run out."""
         more = True
         while more:
             own: list[Batch | None] = []
@@ -65,8 +66,7 @@ class Loop:
             if own:
                 ready = self._balance(own, offers)
                 own.clear()
-                while ready:
-                    yield ready.pop(0)
+                yield ready
 
     def _announce(
         self, batches: Iterator[Batch], own: list[Batch | None], offers: list[Offer]
@@ -111,8 +111,8 @@ class Loop:
             if head["options"] != self._head["options"]:
                 raise OpwatchError(self._blame(rank, "its options differ from this rank's"))
             if head["loop"] != self._head["loop"]:
-                if notice := self._link.departure(self._number):
-                    raise OpwatchError(left_early(notice["rank"]))
+                if departure := self._link.attendance.departure(self._number):
+                    raise OpwatchError(left_early(departure.rank))
                 why = "All ranks must enter and leave the same loops together."
                 text = f"another batches() loop is running. {why} {ONE_RANK_HINT}"
                 raise OpwatchError(self._blame(rank, text))
@@ -151,6 +151,12 @@ class Loop:
         if not window.weights.any():
             text = "no rank has a valid token in this step, so loss_weight is 0 on all of them"
             self._warn("balance_no_tokens", text)
+        if moving and (key := find_stale_constant(offers)) is not None:
+            self._warn(
+                "balance_constant",
+                f"the field {key!r} differs between ranks but has no entry for each sample, so it "
+                "is not updated when samples move. Compute it in the loop instead",
+            )
         names = self._link.names
         if (obstacle := find_obstacle(offers, range(len(offers)), names)) is None:
             return

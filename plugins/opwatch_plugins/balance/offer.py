@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Offer:
     fixed_bytes: Sequence[int] = (0, 0)
     forms: dict[str, str] | None = None  # by field; pieces can be joined if these are equal
     obstacle: str | None = None  # why its samples cannot move
+    constants: dict[str, int] = field(default_factory=dict)  # checksums, by field
 
     def bytes_for(self, rows: Ints) -> Ints:
         total: Ints = self.samples[rows, BYTES].sum(0) + self.fixed_bytes
@@ -56,7 +58,18 @@ def make_offer(config: BalanceConfig, batch: Batch) -> Offer:
     except codec.Unsendable as error:
         return Offer(samples, obstacle=str(error))
     forms = {key: _form(value, key in config.pad) for key, value in batch.fields.items()}
-    return Offer(samples, fixed.tolist(), forms)
+    constants = {
+        key: zlib.crc32(repr(value.item() if hasattr(value, "item") else value).encode())
+        for key, value in batch.fields.items()
+        if _is_host_scalar(value)
+    }
+    return Offer(samples, fixed.tolist(), forms, constants=constants)
+
+
+def _is_host_scalar(value: Any) -> bool:
+    """Reading one on a GPU would wait for it."""
+    on_host = not getattr(value, "is_cuda", False)
+    return isinstance(value, int | float | str) or (on_host and getattr(value, "ndim", None) == 0)
 
 
 def _form(value: Any, padded: bool) -> str:
@@ -78,7 +91,7 @@ def _form(value: Any, padded: bool) -> str:
 
 
 def write_announcement(head: dict[str, Any], offers: Sequence[Offer]) -> bytes:
-    described = [[len(o.samples), o.fixed_bytes, o.forms, o.obstacle] for o in offers]
+    described = [[len(o.samples), o.fixed_bytes, o.forms, o.obstacle, o.constants] for o in offers]
     tables = (offer.samples.astype("<i8", copy=False).tobytes() for offer in offers)
     return b"".join([codec.dumps([head, described]), b"\n", *tables])
 

@@ -68,7 +68,7 @@ def trim(config: BalanceConfig, batch: Batch, longest: int) -> Batch:
         # Another axis of the same width may run along the tokens too, and would be left behind.
         if widths.intersection(value.shape[2 if key in padded else 1 :]):
             return batch
-    if not padded:
+    if not padded or max(widths) <= longest:
         return batch
     blank = (_blank_columns(config, key, value) for key, value in padded.items())
     cut = min(max(widths) - longest, min(widths) - 1, *blank)

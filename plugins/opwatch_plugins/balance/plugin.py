@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from itertools import count
 
@@ -11,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 from opwatch import ConfigError, OpwatchError, hookimpl
-from opwatch.plugin import Batch, Context, Step
+from opwatch.plugin import Batch, Context, Step, process_groups
 from opwatch_plugins.balance.config import BalanceConfig
 from opwatch_plugins.balance.link import Link
 from opwatch_plugins.balance.loop import Loop
-from opwatch_plugins.balance.watchdog import Watchdog
+from opwatch_plugins.balance.severing import sever
+from opwatch_plugins.balance.watchdog import Position, Watchdog
 
 
 class Balance:
@@ -31,6 +33,7 @@ class Balance:
         self._open: dict[int, int] = {}  # balanced loops under way -> the steps before each
         self._left: int | None = None  # the last loop, if this rank left it early
         self._steps = 0
+        self._windows: deque[int] = deque()  # the lengths of those that no update has used yet
         self._weight, self._borrowed = 1.0, False
         self._weight_read = self._seen_training_mode = False
         self._passing_through = self._misjudged = False
@@ -79,10 +82,8 @@ class Balance:
     @hookimpl
     def on_step_end(self, step: Step) -> None:
         self._steps += 1
-        if self._watchdog is not None:
-            self._watchdog.idle()
-            if self._watchdog.verdict is not None:  # an aborted NCCL group raises nothing itself
-                raise OpwatchError(self._watchdog.verdict)
+        if self._link is not None:
+            self._link.raise_if_broken()  # an aborted NCCL group raises nothing itself
         if self._passing_through and step.losses:
             self._misjudged = True
             self._warn(
@@ -90,8 +91,7 @@ class Balance:
                 "a loop that began like evaluation trains the model, and its first step was not "
                 "balanced. Pass training=True to batches(), or call model.train() before the loop",
             )
-        if any(batch.weight != 1 for batch in step.batches):
-            self._check_use_of_weight(step)
+        self._check_use_of_weight(step)
 
     @hookimpl
     def on_close(self, error: BaseException | None) -> None:
@@ -100,11 +100,12 @@ class Balance:
         self._watchdog.stop()
         if self._left is None or not isinstance(error, RuntimeError):
             return
-        if self._watchdog.verdict is not None:
-            raise OpwatchError(self._watchdog.verdict) from error
+        if self._link.failure is not None:
+            raise OpwatchError(self._link.failure) from error
         # One of the model's own collectives broke, and its error names only a socket.
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            self._watchdog.release_others()
+            self._link.attendance.answer_roll_call()
+            sever(process_groups())
             raise OpwatchError(self._link.explain_absence(self._left)) from error
 
     def _iterate(self, batches: Iterator[Batch], training: bool | None) -> Iterator[Batch]:
@@ -132,24 +133,30 @@ class Balance:
         link, watchdog, number = self._link, self._watchdog, next(self._numbers)
         self._open[number], self._left = self._steps, None
         loop = Loop(self._config, self._context, link, number, training, self._warn)
+        outer, watchdog.position = watchdog.position, Position(number, 0)
         try:
-            for batch in loop.run(batches):
+            for window in loop.run(batches):
                 self._passing_through = False
-                yield batch
-                watchdog.idle()
+                if training is not False:
+                    self._windows.append(len(window))
+                while window:
+                    yield window.pop(0)
+                    link.raise_if_broken()
         except BaseException:
             self._left = number
             link.leave(number, self._steps - self._open[number])
             raise
         finally:
-            watchdog.idle()
-            del self._open[number]
+            stepped = self._steps > self._open.pop(number)
+            if training is not False and (self._left == number or not stepped):
+                self._windows.clear()
+            watchdog.position = outer if outer is not None and outer.loop in self._open else None
 
     def _hold(self, batch: Batch) -> None:
         self._weight, self._borrowed = batch.weight, batch.borrowed
         if self._watchdog is not None and self._open and not self._passing_through:
             number = max(self._open)
-            self._watchdog.busy(number, self._steps - self._open[number])
+            self._watchdog.position = Position(number, self._steps - self._open[number])
 
     def _looks_like_evaluation(self) -> bool:
         """Evaluation may run on one rank alone, so this has to be settled without asking others."""
@@ -169,17 +176,23 @@ class Balance:
         return training or not modules
 
     def _check_use_of_weight(self, step: Step) -> None:
-        if not self._weight_read:
+        batches = step.batches
+        planned = self._windows.popleft() if self._windows and batches else len(batches)
+        weighted = any(batch.weight != 1 for batch in batches)
+        if weighted and not self._weight_read:
             self._warn(
                 "balance_weight_unread",
                 "loss_weight is not 1, but the loop never read it, so the gradient is misweighted. "
                 f'Multiply the loss by monitor.plugin("{self._context.name}").loss_weight',
             )
-        if len(step.batches) > self._config.accumulation and len(self._open) <= 1:
+        # Without an optimizer every batch is a step, and zipped loops share their steps.
+        misaligned = len(batches) != planned and (weighted or self._config.accumulation > 1)
+        if misaligned and self._context.optimizers and len(self._open) <= 1:
             self._warn(
                 "balance_accumulation",
-                f"an update took {len(step.batches)} batches, but accumulation is "
-                f"{self._config.accumulation}, so loss_weight does not give their common mean",
+                f"an update took {len(batches)} batches, but their loss_weight is for a window of "
+                f"{planned} (accumulation is {self._config.accumulation}). Update after every "
+                "`accumulation` batches, and after the loop's last",
             )
 
     def _warn(self, event: str, text: str) -> None:

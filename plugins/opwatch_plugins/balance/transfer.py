@@ -54,6 +54,13 @@ def find_blocking_obstacle(
     return None
 
 
+def find_stale_constant(offers: Sequence[Offer]) -> str | None:
+    """A field such as `max_length`, which describes a batch that no longer exists after a move."""
+    seen: dict[str, int] = {}
+    constants = (item for offer in offers for item in offer.constants.items())
+    return next((key for key, crc in constants if seen.setdefault(key, crc) != crc), None)
+
+
 def bytes_moved(window: Window, offers: Sequence[Offer], samples: Ints) -> Ints:
     """By cell, the bytes of samples that other ranks send to it. Headers are not counted."""
     sizes = samples[:, BYTES].sum(1)

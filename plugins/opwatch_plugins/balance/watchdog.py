@@ -1,55 +1,71 @@
-"""Free a rank that waits in the model's own collectives for one that has left the loop."""
+"""Free a rank that waits in the model's own collectives for one that has left or died."""
 
 from __future__ import annotations
 
 import threading
-import time
+from dataclasses import dataclass
 
-import torch.distributed as dist
+from opwatch.plugin import Context, process_groups
+from opwatch_plugins.balance.link import Link, left_early
+from opwatch_plugins.balance.severing import sever
 
-from opwatch.plugin import Context
-from opwatch_plugins.balance.link import Link, left_early, sever
+# Ticks are counted, not timed, so that a job that is suspended as a whole can go on.
+_TICKS = 16  # in one `timeout`
+_PATIENCE = 8  # on one batch, before another rank's departure counts
+_SILENCE = 11  # of the neighbour, before it counts as dead
+
+
+@dataclass(eq=False)
+class Position:
+    """A hand-over in a balanced loop, and the steps that the loop had ended before it."""
+
+    loop: int
+    steps: int
 
 
 class Watchdog:
-    """A rank that leaves after a hand-over strands the others in DDP's or FSDP's collectives.
+    """A rank that is lost after a hand-over strands the others in DDP's or FSDP's collectives.
 
-    Those never come back to the plugin, so a thread breaks the groups that they wait on. It acts
-    only when half of `timeout` has passed on one batch, whose step the other rank never ended.
+    Those never come back to the plugin, so a thread breaks the groups that they wait on. A slow
+    batch alone is no reason: another rank must have left without ending the step, or be dead.
     """
 
     def __init__(self, context: Context, link: Link) -> None:
-        self._context, self._link = context, link
-        self._busy: tuple[int, int, float] | None = None
+        self.position: Position | None = None
+        self._context, self._link, self._attendance = context, link, link.attendance
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="opwatch-balance", daemon=True)
-        self.verdict: str | None = None
         self._thread.start()
-
-    def busy(self, loop: int, steps: int) -> None:
-        self._busy = loop, steps, time.monotonic()
-
-    def idle(self) -> None:
-        self._busy = None
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
-
-    def release_others(self) -> None:
-        """Break the model's groups, which ends the waits of all ranks in them."""
-        for group in (self._context.data_group, dist.group.WORLD):
-            if group is not None:
-                sever(group)
+        self._attendance.sign_off()
 
     def _run(self) -> None:
-        while not self._stopped.wait(self._link.timeout / 8):
-            busy = self._busy
-            if busy is None or time.monotonic() - busy[2] < self._link.timeout / 2:
+        position, beats, stuck, silent = None, None, 0, 0
+        while not self._stopped.wait(self._link.timeout / _TICKS):
+            before, position = position, self.position
+            heard, beats = beats, self._attendance.beat()
+            stuck = stuck + 1 if position is not None and position is before else 0
+            silent = silent + 1 if stuck and beats == heard and (beats or 0) >= 0 else 0
+            if position is None or stuck < _PATIENCE:
                 continue
-            notice = self._link.departure(busy[0])
-            if notice is not None and notice["steps"] <= busy[1] and self._busy is busy:
-                self.verdict = left_early(notice["rank"])
-                self._context.log.error("balance_stranded", message=self.verdict)
-                self.release_others()
+            if silent >= _SILENCE:
+                self._attendance.report_dead(self._attendance.neighbour)
+            verdict = self._judge(position, store_is_gone=beats is None and silent >= _SILENCE)
+            if verdict is not None and self.position is position and self._link.failure is None:
+                self._link.failure = verdict
+                self._context.log.error("balance_stranded", message=verdict)
+                sever(process_groups())
                 return
+
+    def _judge(self, position: Position, store_is_gone: bool) -> str | None:
+        if store_is_gone:
+            return "balance: the process that hosts the job's store, usually rank 0, died."
+        if (dead := self._attendance.dead()) is not None:
+            return f"balance: rank {dead} died, or is frozen or cut off: it gives no sign of life."
+        departure = self._attendance.departure(position.loop)
+        if departure is not None and departure.steps <= position.steps:
+            return left_early(departure.rank)
+        return None
