@@ -3,7 +3,7 @@
 torchrun --standalone --nproc-per-node 2 benchmarks/balance_training.py padded|packed|even|shards
 
 padded, packed  rank 0's sequences are three times as long as rank 1's; tokens a second
-even            equal batches, so that balance has nothing to do; its overhead
+even            equal batches, sized for steps of 100 ms; balance's overhead when nothing moves
 shards          rank 0 has three times as many samples as rank 1, which hangs plain DDP
 """
 
@@ -66,10 +66,20 @@ def make_shards(case, steps):
         return [torch.from_numpy(rng.integers(1, VOCABULARY, length)) for length in lengths]
 
     if case == "even":
-        return [shard(steps * BATCH, 96, sigma=0) for _ in range(2)]
+        length = length_for_step_of(0.1)
+        return [shard(steps * BATCH, length, sigma=0) for _ in range(2)]
     if case == "shards":
         return [shard(steps * BATCH + 1, 64), shard(steps * BATCH // 3, 64)]
     return [shard(steps * BATCH, 72), shard(steps * BATCH, 24)]
+
+
+def length_for_step_of(seconds):
+    length = torch.tensor(64.0)
+    for _ in range(3):
+        batch = collate([torch.ones(int(length), dtype=torch.long)] * BATCH, packed=False)
+        length *= seconds / (epoch("even", "no balancing", [batch] * 4, None)[0] / 4)
+        dist.broadcast(length, 0)
+    return int(length)
 
 
 def collate(rows, packed):
@@ -129,7 +139,7 @@ def main():
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     methods = {
-        "even": ["no balancing", "balance: even", "balance: cost"],
+        "even": ["no balancing", "Join", "balance: even", "balance: cost"],
         "shards": ["Join", "DistributedSampler", "balance: even", "balance: cost"],
     }.get(args.case, ["no balancing", "Join", "DistributedSampler", "balance: cost"])
     shards = make_shards(args.case, args.steps)

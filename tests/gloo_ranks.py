@@ -1,5 +1,6 @@
 """Run a function of a test file on real gloo processes, which start in a fraction of a second."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -31,7 +32,7 @@ def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
     folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="ranks-"))
     target = function.__code__.co_filename, function.__name__
     processes = [
-        context.Process(target=_main, args=(rank, world, backend, folder, target, args))
+        context.Process(target=_main, args=(rank, world, backend, folder, target, args, seconds))
         for rank in range(world)
     ]
     for process in processes:
@@ -52,7 +53,8 @@ def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
     ]
 
 
-def _main(rank, world, backend, folder, target, args):
+def _main(rank, world, backend, folder, target, args, seconds):
+    faulthandler.dump_traceback_later(0.8 * seconds)  # shows where a rank hangs
     import torch
     import torch.distributed as dist
 

@@ -80,13 +80,15 @@ def test_lengths_and_valid_tokens(options, lengths, units, device):
         ({"mask": "text"}, "does not hold numbers"),
         ({"pad": {"y": 0}}, "pad names 'y', which is not in the batch"),
         ({"pad": {"text": 0}}, "no dense tensor"),
+        ({"pad": {"words": 0}}, "no dense tensor or array of numbers"),
         ({"pad": {"x": -100}}, "-100, does not fit its type, torch.uint8"),
         ({"pad": {"x": 0.5}}, "does not fit"),
     ],
 )
 def test_options_that_do_not_fit_the_batch(options, message):
     x = torch.ones(2, 3, dtype=torch.uint8)
-    batch = Batch({"x": x, "n": torch.tensor([2, -1]), "text": ["a", "b"], "step": 3})
+    texts = {"text": ["a", "b"], "words": np.array(["a", "b"])}
+    batch = Batch({"x": x, "n": torch.tensor([2, -1]), **texts, "step": 3})
     with pytest.raises(OpwatchError, match=message):
         make_offer(BalanceConfig(**options), batch)
 

@@ -211,6 +211,17 @@ def test_one_process_changes_nothing():
     assert not read_events("run", "balance")
 
 
+@pytest.mark.parametrize(("span", "ends"), [(1, [0, 1, 2, 3, 4]), (2, [1, 3, 4]), (5, [4])])
+def test_one_process_knows_its_windows_and_fetches_ahead_only_if_asked(span, ends):
+    with opwatch.Monitor({"plugins": {"balance": {"accumulation": span}}}) as monitor:
+        balance, batches = monitor.plugin("balance"), monitor.batches(range(5))
+        assert len(batches) == 5
+        for _ in range(2):
+            assert [i for i in batches if balance.ends_window and balance.ends_window] == ends
+        source = iter(range(4))
+        assert [(i, next(source)) for i in monitor.batches(source)] == [(0, 1), (2, 3)]
+
+
 def train_with_trainer(rank, world):
     import transformers
 

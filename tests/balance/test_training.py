@@ -161,6 +161,28 @@ def test_gradient_with_cuda_batches(world, wrapper, backend):
     check_all(run_ranks(world, train_all, wrapper, "cuda", backend=backend))
 
 
+def train_without_syncing(rank, world, options):
+    model = nn.parallel.DistributedDataParallel(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    config, gradients, seen = {"plugins": {"balance": {"pad": PAD, **options}}}, [], []
+    with opwatch.Monitor(config, model, optimizer) as monitor:
+        balance = monitor.plugin("balance")
+        for batch in monitor.batches(collate(ids, True) for ids in make_shards(world)[rank]):
+            with contextlib.nullcontext() if balance.ends_window else model.no_sync():
+                loss = mean_loss(model, batch, True) * balance.loss_weight
+                (loss / options["accumulation"]).backward()
+            seen.append([] if balance.borrowed else batch["id"])
+            if balance.ends_window:
+                gradients.append(gradient(model))
+                optimizer.step()
+                optimizer.zero_grad()
+    return torch.stack(gradients), seen
+
+
+def test_a_loop_with_no_sync_is_told_where_a_short_last_window_ends():
+    check(run_ranks(3, train_without_syncing, SCENARIOS[2]), SCENARIOS[2])
+
+
 def train_tensor_parallel(rank, world):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     model = make_model()
@@ -216,7 +238,7 @@ def weights_of_replayed_steps(rank, world):
         for batch in monitor.batches(loader):
             weights.append(monitor.plugin("balance").loss_weight)
             model(batch).mean().backward()
-            if len(weights) % 2 == 0:
+            if monitor.plugin("balance").ends_window:
                 optimizer.step()
     return weights
 

@@ -1,5 +1,6 @@
 import enum
 import random
+from collections import UserDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,6 +96,21 @@ def test_containers_of_other_libraries(package):
 def test_what_cannot_be_sent_is_named(value, reason):
     obstacle = make_offer(BalanceConfig(), Batch({"x": torch.ones(2), "odd": value})).obstacle
     assert "'odd'" in obstacle and reason in obstacle
+
+
+class Row(UserDict):
+    def __init__(self, x, y):
+        super().__init__(x=x, y=y)
+
+
+def test_a_container_with_a_constructor_of_its_own_is_named():
+    assert "Row.__init__" in make_offer(BalanceConfig(), Batch(Row(*torch.ones(2, 3)))).obstacle
+
+
+def test_a_tensordict_is_named():
+    data = pytest.importorskip("tensordict").TensorDict({"x": torch.ones(3)}, [3])
+    for batch in (data, {"nested": data}):
+        assert "to_dict()" in make_offer(BalanceConfig(), Batch(batch)).obstacle
 
 
 @pytest.mark.parametrize("node", [["items", "builtins:int", 1], ["mapping", "not_imported:Thing"]])

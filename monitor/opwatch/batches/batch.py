@@ -48,6 +48,7 @@ class Batch:
         self.layout = layout or Layout()
         self.borrowed = False  # the samples are another rank's, lent to keep this one in step
         self.weight = 1.0  # what turns the mean loss of these samples into the mean of all ranks'
+        self.ends_window = True  # no later batch is weighted for the same update
         self.training: bool | None = None  # the argument of `monitor.batches()`
         self._anonymous = False
 
@@ -155,7 +156,7 @@ class Batch:
         """A batch of other data that is borrowed, weighted and used as this one is."""
         batch = Batch(data, self.layout)
         batch.borrowed, batch.weight, batch.training = self.borrowed, self.weight, self.training
-        batch._anonymous = self._anonymous
+        batch.ends_window, batch._anonymous = self.ends_window, self._anonymous
         return batch
 
     def split(self, value: Any, like: str | None = None) -> dict[str, Rows]:

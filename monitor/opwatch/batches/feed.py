@@ -64,7 +64,7 @@ class Feed:
             for wrap in tracker.host.functions("wrap_batches").values():
                 if (wrapped := wrap(batches=chain[-1], training=stream.training)) is not None:
                     chain.append(iter(wrapped))
-                    self.reshapes = True
+                    self.reshapes |= not getattr(wrapped, "keeps_count", False)
         running = self._hand_over(chain, stream)
         self._running.add(running)
         return running

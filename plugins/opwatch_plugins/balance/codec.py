@@ -18,6 +18,7 @@ from opwatch import OpwatchError
 from opwatch.plugin import Batch, Layout
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_JSON = json.JSONEncoder(separators=(",", ":"))
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 # What a class must derive from to be built from each kind of node.
 _BASES: dict[str, type | tuple[type, ...]] = {
@@ -37,7 +38,7 @@ def is_keyed_jagged(value: Any) -> bool:
 
 
 def dumps(tree: Any) -> bytes:
-    return json.dumps(tree, separators=(",", ":")).encode()
+    return _JSON.encode(tree).encode()
 
 
 def spec(tensor: torch.Tensor) -> list[Any]:
@@ -47,7 +48,10 @@ def spec(tensor: torch.Tensor) -> list[Any]:
 
 def skeleton(batch: Batch) -> Any:
     """The containers of a batch, with None for every field."""
-    return batch.replace(dict.fromkeys(batch.fields)).data
+    try:
+        return batch.replace(dict.fromkeys(batch.fields)).data
+    except (TypeError, ValueError) as error:
+        raise Unsendable(f"a container cannot be built from its items alone: {error}") from error
 
 
 def encode_batch(batch: Batch, tensors: list[torch.Tensor]) -> list[Any]:
@@ -80,6 +84,8 @@ def encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, PurePath):
         return ["path", name, str(value)]
     if isinstance(value, Mapping):
+        if hasattr(type(value), "batch_dims"):
+            raise Unsendable("a TensorDict would lose its batch_size; yield its to_dict() instead")
         return ["mapping", name, *_encode_all((x for kv in value.items() for x in kv), tensors)]
     if isinstance(value, _COLLECTIONS):
         return ["items", name, *_encode_all(value, tensors)]

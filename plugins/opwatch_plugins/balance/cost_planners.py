@@ -31,6 +31,8 @@ def plan_packed(sizes: Ints, costs: Floats) -> Ints:
     bound = max(-(-int(units.sum()) // ranks), int(units.max()))
     goal = bound + int(bound * TOLERANCE)
     loads = _loads(owners, units, ranks)
+    if loads.max() <= goal:
+        return _fill_idle(owners, ranks)
     trial, trial_loads = owners, loads
     for _ in range(_SHEDDING_ROUNDS):
         if loads.max() <= goal:
@@ -47,10 +49,12 @@ def plan_padded(sizes: Ints, costs: Floats) -> Ints:
     if not costs.any():
         return _fill_idle(owners, ranks)
     units = np.maximum(_integers(costs), 1)
+    present = int(padded_loads(owners, units, ranks).max())
+    low, high = max(int(units.max()), int(units.sum()) // ranks), present
+    if present <= low + int(low * TOLERANCE):
+        return _fill_idle(owners, ranks)
     order = _order(-units)
     falling = units[order].data  # indexed as fast as a list, without building one
-    present = int(padded_loads(owners, units, ranks).max())
-    low, high = max(falling[0], int(units.sum()) // ranks), present
     while low < high - high // 500:
         middle = min((low + high) // 2, low + low // 8)  # the answer is usually near `low`
         if _cuts(falling, middle, ranks)[-1] >= len(falling):

@@ -57,7 +57,8 @@ def _add_samples(batch: Batch, value: Any, each: Ints) -> Ints:
     if isinstance(value, torch.Tensor) and value.is_sparse:
         return _measure(value)
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype != object):
-        each += np.outer(rows.lengths(), _row_bytes(value))
+        row = _row_bytes(value)
+        each += row if rows.bounds is None else np.outer(rows.lengths(), row)
         return _measure(value, payload=False)
     items = np.array([(0, 0), *(_item_bytes(item) for item in value)]).cumsum(0)
     each += np.diff(items if rows.bounds is None else items[list(rows.bounds)], axis=0)
@@ -66,6 +67,8 @@ def _add_samples(batch: Batch, value: Any, each: Ints) -> Ints:
 
 
 def _item_bytes(item: Any) -> tuple[int, int]:
+    if type(item) is int:  # lists of ids and lengths are in most batches, so they get a short cut
+        return len(str(item)) + 1, 0
     host, device = _measure(item) if type(item) is not str else (len(codec.dumps(item)) + 1, 0)
     return host, device
 

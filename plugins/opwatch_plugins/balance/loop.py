@@ -143,6 +143,7 @@ class Loop:
                 held = [window.loans[cell]] if cell in window.loans else window.targets == cell
                 result = trim(self._config, result, int(lengths[held].max()))
             result.borrowed, result.weight = cell in window.loans, float(window.weights[cell])
+            result.ends_window = position == len(own) - 1
             ready.append(result)
         return ready
 
@@ -174,10 +175,9 @@ class Loop:
             "costs_after": cell_costs(self._config, window.targets, lengths, cells),
             "weights": window.weights,
         }
-        moved, payload = (
-            np.bincount(crossing, minlength=cells),
-            bytes_moved(window, offers, samples),
-        )
+        moved = payload = np.bincount(crossing, minlength=cells)
+        if len(crossing) or window.loans:
+            payload = bytes_moved(window, offers, samples)
         for first in range(0, cells, ranks):
             row = slice(first, first + ranks)
             borrowers = [cell - first for cell in window.loans if first <= cell < row.stop]

@@ -27,11 +27,16 @@ def check_pad(config: BalanceConfig, batch: Batch) -> None:
                 f"pad names {key!r}, which is not in the batch; "
                 f"its keys are {', '.join(map(repr, batch.fields))}"
             )
-        if not is_dense(value):
-            raise OpwatchError(f"pad names {key!r}, which is no dense tensor or array")
-        dtype = torch.as_tensor(value[:0] if value.ndim else value).dtype  # type: ignore[index,union-attr]
+        if (dtype := _numeric_dtype(value)) is None:
+            raise OpwatchError(f"pad names {key!r}, which is no dense tensor or array of numbers")
         if not _can_hold(dtype, fill):
             raise OpwatchError(f"the pad value of {key!r}, {fill}, does not fit its type, {dtype}")
+
+
+def _numeric_dtype(value: Any) -> torch.dtype | None:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.empty(0, value.dtype)).dtype
+    return value.dtype if isinstance(value, torch.Tensor) and is_dense(value) else None
 
 
 def _can_hold(dtype: torch.dtype, fill: float) -> bool:

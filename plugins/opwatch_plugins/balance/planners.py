@@ -19,6 +19,8 @@ def homes(sizes: Ints) -> Ints:
 
 def plan_even(sizes: Ints) -> Ints:
     """Counts that differ by at most one, with the fewest moves. Ranks give their last samples."""
+    if sizes.max() - sizes.min() <= 1:
+        return homes(sizes)
     share, spare = divmod(int(sizes.sum()), len(sizes))
     quotas = np.full(len(sizes), share)
     quotas[np.argsort(-sizes, kind="stable")[:spare]] += 1

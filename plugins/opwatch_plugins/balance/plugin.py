@@ -7,6 +7,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from opwatch_plugins.balance.config import BalanceConfig
 from opwatch_plugins.balance.link import Link
 from opwatch_plugins.balance.loop import Loop
 from opwatch_plugins.balance.severing import sever
+from opwatch_plugins.balance.solo import Solo
 from opwatch_plugins.balance.watchdog import Position, Watchdog
 
 
@@ -34,7 +36,8 @@ class Balance:
         self._left: int | None = None  # the last loop, if this rank left it early
         self._steps = 0
         self._windows: deque[int] = deque()  # the lengths of those that no update has used yet
-        self._weight, self._borrowed = 1.0, False
+        self._solos: WeakSet[Solo] = WeakSet()
+        self._held = Batch(None)
         self._weight_read = self._seen_training_mode = False
         self._passing_through = self._misjudged = False
         self._warned: set[str] = set()
@@ -43,12 +46,19 @@ class Balance:
     def loss_weight(self) -> float:
         """What to multiply this rank's mean loss by, for the batch in hand."""
         self._weight_read = True
-        return self._weight
+        return self._held.weight
 
     @property
     def borrowed(self) -> bool:
         """Whether the batch in hand is another rank's sample, which must not be counted."""
-        return self._borrowed
+        return self._held.borrowed
+
+    @property
+    def ends_window(self) -> bool:
+        """Whether to update after the batch in hand: every `accumulation` batches, and the last."""
+        for solo in self._solos:
+            solo.look_past(self._held)
+        return self._held.ends_window
 
     @hookimpl
     def on_start(self) -> None:
@@ -60,10 +70,13 @@ class Balance:
         self, batches: Iterator[Batch], training: bool | None
     ) -> Iterator[Batch] | None:
         _refuse_trainer()
-        if not (dist.is_available() and dist.is_initialized()):
+        distributed = dist.is_available() and dist.is_initialized()
+        if distributed and dist.get_world_size(self._context.data_group) > 1:
+            return self._iterate(batches, training)
+        if training is False or self._config.accumulation == 1:
             return None
-        alone = dist.get_world_size(self._context.data_group) == 1
-        return None if alone else self._iterate(batches, training)
+        self._solos.add(solo := Solo(batches, self._config.accumulation))
+        return solo
 
     @hookimpl
     def on_hand_over(self, batch: Batch) -> None:
@@ -109,7 +122,7 @@ class Balance:
             raise OpwatchError(self._link.explain_absence(self._left)) from error
 
     def _iterate(self, batches: Iterator[Batch], training: bool | None) -> Iterator[Batch]:
-        outer = (self._weight, self._borrowed) if self._open else None
+        outer = self._held if self._open else None
         try:
             if training is None and self._looks_like_evaluation():
                 self._misjudged = False
@@ -124,7 +137,7 @@ class Balance:
         finally:
             self._passing_through = False
             if outer is not None:  # back to the batch of the loop around this one
-                self._weight, self._borrowed = outer
+                self._held = outer
 
     def _balanced(self, batches: Iterator[Batch], training: bool | None) -> Iterator[Batch]:
         if self._link is None or self._watchdog is None:
@@ -153,7 +166,7 @@ class Balance:
             watchdog.position = outer if outer is not None and outer.loop in self._open else None
 
     def _hold(self, batch: Batch) -> None:
-        self._weight, self._borrowed = batch.weight, batch.borrowed
+        self._held = batch
         if self._watchdog is not None and self._open and not self._passing_through:
             number = max(self._open)
             self._watchdog.position = Position(number, self._steps - self._open[number])
@@ -191,14 +204,14 @@ class Balance:
             self._warn(
                 "balance_accumulation",
                 f"an update took {len(batches)} batches, but their loss_weight is for a window of "
-                f"{planned} (accumulation is {self._config.accumulation}). Update after every "
-                "`accumulation` batches, and after the loop's last",
+                f"{planned} (accumulation is {self._config.accumulation}). Update whenever "
+                f'monitor.plugin("{self._context.name}").ends_window is true',
             )
 
     def _warn(self, event: str, text: str) -> None:
         if event not in self._warned:
             self._warned.add(event)
-            self._context.log.warning(event, message=f"balance: {text}")
+            self._context.log.warning(event, message=text)
 
 
 def _refuse_trainer() -> None:

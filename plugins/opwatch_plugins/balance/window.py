@@ -6,6 +6,7 @@ A cell is one rank's batch at one position of the window: cell = position * rank
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -73,19 +74,24 @@ def plan_window(
     The loop divides each loss by `divisor`, and the ranks' gradients are averaged.
     """
     ranks, sources = sizes.shape[1], homes(sizes.ravel())
-    by_position = np.split(lengths, sizes.sum(1).cumsum()[:-1])
-    targets = np.concatenate(
-        [
-            position * ranks + _plan(config, sizes[position], by_position[position])
-            for position in range(len(sizes))
-        ]
-    )
+    targets, start = np.empty_like(sources), 0
+    for position, stop in enumerate(accumulate(sizes.sum(1).tolist())):
+        targets[start:stop] = position * ranks + _plan(config, sizes[position], lengths[start:stop])
+        start = stop
     held = np.bincount(targets, units, sizes.size)
     total = held.sum()
-    if total:
-        _vacate(targets, held > 0, ranks)
-    idle = np.flatnonzero(np.bincount(targets, minlength=sizes.size) == 0)
-    usable = np.flatnonzero(units) if total else np.arange(len(units))
+    loans: dict[int, int] = {}
+    if not held.all():
+        if total:
+            _vacate(targets, held > 0, ranks)
+        idle = np.flatnonzero(np.bincount(targets, minlength=sizes.size) == 0)
+        usable = np.flatnonzero(units) if total else np.arange(len(units))
+        loans = _lend(idle, usable, sources, lengths, ranks)
+    weights = held * (ranks * divisor) / max(total, 1)
+    return Window(ranks, sizes.ravel(), sources, targets, loans, weights)
+
+
+def _lend(idle: Ints, usable: Ints, sources: Ints, lengths: Ints, ranks: int) -> dict[int, int]:
     loans: dict[int, int] = {}
     for position in np.unique(idle // ranks):
         # The shortest sample wastes the least time; one of the same position is preferred.
@@ -93,8 +99,7 @@ def plan_window(
         choices = near if len(near) else usable
         sample = int(choices[lengths[choices].argmin()])
         loans |= dict.fromkeys(idle[idle // ranks == position].tolist(), sample)
-    weights = held * (ranks * divisor) / max(total, 1)
-    return Window(ranks, sizes.ravel(), sources, targets, loans, weights)
+    return loans
 
 
 def _plan(config: BalanceConfig, sizes: Ints, lengths: Ints) -> Ints:
