@@ -51,6 +51,19 @@ def milliseconds(function, rounds=5, calls=5):
     return statistics.median(times)
 
 
+def waits_and_extra_bytes(function):
+    """The host's waits in one call, and its peak memory beyond the output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        output = function()
+        torch.cuda.set_sync_debug_mode("default")
+    waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
+    return waits, torch.cuda.max_memory_allocated() - before - output.nbytes
+
+
 def contenders(x):
     for name, options, observing in CASES:
         quantizer = FakeQuantizer(**options)
@@ -79,16 +92,24 @@ def main():
             copy, scan = milliseconds(x.clone), milliseconds(x.sum)
             print(f"{dtype}, {label}: a copy takes {copy:.3f} ms, a scan (sum) {scan:.3f} ms")
             for name, quantizer, observing in contenders(x):
-                ratio = milliseconds(partial(quantizer, x)) / (copy + scan * observing)
-                table.setdefault((observing, name), []).append(f"{ratio:.2f}")
+                call = partial(quantizer, x)
+                ratio = milliseconds(call) / (copy + scan * observing)
+                table.setdefault((observing, name), []).append(
+                    (ratio, *waits_and_extra_bytes(call))
+                )
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    show(table)
+
+
+def show(table):
+    columns = "float32 | after ReLU | bfloat16 | after ReLU | Host waits | Extra KiB"
     for observing, title in ((False, "Time / a copy"), (True, "Time / (a scan + a copy)")):
-        print(
-            f"\n| {title} | float32 | after ReLU | bfloat16 | after ReLU |\n|---|---|---|---|---|"
-        )
-        for (observes, name), ratios in table.items():
+        print(f"\n| {title} | {columns} |\n{'|---' * 7}|")
+        for (observes, name), results in table.items():
             if observes == observing:
-                print(f"| {name} | {' | '.join(ratios)} |")
+                ratios, waits, extra = zip(*results, strict=True)
+                times = " | ".join(f"{ratio:.2f}" for ratio in ratios)
+                print(f"| {name} | {times} | {max(waits)} | {max(extra) / 1024:,.1f} |")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,14 @@ def test_random_cases_match_the_reference(seed):
             torch.testing.assert_close(call.tally.cpu(), reference.tally, rtol=1e-9, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [512, 1024, 2600])
+def test_runs_that_end_at_or_inside_a_warps_span(length, dtype):
+    x = seeded(3, 5, length).to(dtype)
+    for options in ({"axis": 1}, {"group_size": length}):
+        assert_same_bits(FakeQuantizer(**options)(x.cuda()), FakeQuantizer(**options)(x))
+
+
 @pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 1}, {"format": "nvfp4"}])
 def test_more_than_2_to_the_31_elements(options):
     if torch.cuda.mem_get_info()[0] < 16 << 30:

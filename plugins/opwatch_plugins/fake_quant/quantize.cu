@@ -242,16 +242,51 @@ __device__ void raise_peak(int* peak, float largest) {
   if (largest >= 0.0f && (LAYOUT == GROUPS || value > *peak)) atomicMax(peak, value);
 }
 
-// ---- Runs: a block takes tiles of DEPTH * THREADS adjacent packs
+// ---- Runs: a block takes tiles of adjacent packs, and each of its warps one span of a tile
 
-constexpr int TILE = DEPTH * THREADS;
+constexpr int SPAN = DEPTH * 32, TILE = WARPS * SPAN;
 
-__device__ void load_tile(const Job& job, i64 first, Pack* packs) {
-  for (int d = 0; d < DEPTH; ++d) packs[d] = load(job, first + d * THREADS, first + d * THREADS < job.packs);
+__device__ i64 span_start(i64 tile) { return tile * TILE + threadIdx.x / 32 * SPAN; }
+
+__device__ void load_span(const Job& job, i64 first, Pack* packs) {
+  for (int d = 0; d < DEPTH; ++d) packs[d] = load(job, first + d * 32, first + d * 32 < job.packs);
 }
 
-__device__ u64 scale_of_run(const Job& job, u64 run) {
-  return LAYOUT == CHANNELS ? run - job.count.quotient(run) * job.count.value : run;
+struct Place {
+  u64 scale, left;  // a pack's scale, and the packs from it to the end of its run
+
+  __device__ Place(const Job& job, u64 index) {
+    const u64 run = job.run.quotient(index);
+    scale = LAYOUT == CHANNELS ? run - job.count.quotient(run) * job.count.value : run;
+    left = (run + 1) * job.run.value - index;
+  }
+};
+
+__device__ float largest_among(int lanes, float largest) {
+  for (int step = 1; step < lanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+  return largest;
+}
+
+__device__ void measure_span(const Job& job, i64 start, const Pack* packs) {
+  const int lane = threadIdx.x % 32;
+  if (const Place place(job, start); place.left >= SPAN) {
+    float largest = -1.0f;
+    for (int d = 0; d < DEPTH; ++d) largest = largest_finite(largest, packs[d]);
+    largest = largest_among(32, largest);
+    if (lane == 0) raise_peak(job.peaks + place.scale, largest);
+    return;
+  }
+#pragma unroll
+  for (int d = 0; d < DEPTH; ++d) {
+    const Place place(job, start + d * 32 + lane);
+    const int reach = place.left < 32 ? place.left : 32;
+    float largest = largest_finite(-1.0f, packs[d]);
+    for (int step = 1; step < 32; step *= 2) {
+      const float other = __shfl_down_sync(~0u, largest, step);
+      if (step < reach) largest = fmaxf(largest, other);
+    }
+    if (lane == 0 || place.left == job.run.value) raise_peak(job.peaks + place.scale, largest);
+  }
 }
 
 __device__ void measure_runs(const Job& job) {
@@ -260,25 +295,13 @@ __device__ void measure_runs(const Job& job) {
   // Backwards: the end was written last, and the start is quantized first, so both are in cache.
   for (i64 tile = (job.packs - 1) / TILE - blockIdx.x; tile >= 0; tile -= gridDim.x) {
     Pack packs[DEPTH];
-    load_tile(job, tile * TILE + threadIdx.x, packs);
-#pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      float largest = overall = largest_finite(LAYOUT == TENSOR ? overall : -1.0f, packs[d]);
-      if constexpr (LAYOUT != TENSOR) {
-        const u64 index = tile * TILE + d * THREADS + threadIdx.x, run = job.run.quotient(index);
-        const u64 left = (run + 1) * job.run.value - index;  // packs from here to the run's end
-        const int reach = left < 32 ? left : 32;
-        for (int step = 1; step < 32; step *= 2) {
-          const float other = __shfl_down_sync(~0u, largest, step);
-          if (step < reach) largest = fmaxf(largest, other);
-        }
-        if (lane == 0 || left == job.run.value) raise_peak(job.peaks + scale_of_run(job, run), largest);
-      }
-    }
+    load_span(job, span_start(tile) + lane, packs);
+    if constexpr (LAYOUT != TENSOR) measure_span(job, span_start(tile), packs);
+    else for (const Pack& pack : packs) overall = largest_finite(overall, pack);
   }
   if constexpr (LAYOUT == TENSOR) {
     __shared__ float warps[WARPS];
-    for (int step = 16; step; step /= 2) overall = fmaxf(overall, __shfl_xor_sync(~0u, overall, step));
+    overall = largest_among(32, overall);
     if (lane == 0) warps[threadIdx.x / 32] = overall;
     __syncthreads();
     for (int warp = 0; warp < WARPS; ++warp) overall = fmaxf(overall, warps[warp]);
@@ -288,26 +311,28 @@ __device__ void measure_runs(const Job& job) {
 
 __device__ void quantize_runs(const Job& job, Tally& tally) {
   for (i64 tile = blockIdx.x; tile * TILE < job.packs; tile += gridDim.x) {
-    const i64 first = tile * TILE + threadIdx.x;
+    const i64 first = span_start(tile) + threadIdx.x % 32;
     Pack packs[DEPTH];
-    load_tile(job, first, packs);
+    load_span(job, first, packs);
     Grid grids[DEPTH];
+    if constexpr (OWN_SCALES != 0) {
 #pragma unroll
-    for (int d = 0; d < DEPTH; ++d) {
-      const i64 index = first + d * THREADS;
-      if constexpr (OWN_SCALES != 0) {
-        float largest = largest_finite(-1.0f, packs[d]);
-        for (int step = 1; step < GROUP_PACKS; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
-        grids[d] = own_grid(job, largest, threadIdx.x % GROUP_PACKS == 0, (u64)index / GROUP_PACKS);
-      } else if constexpr (LAYOUT == TENSOR) {
-        grids[d] = d ? grids[0] : grid_of(job, job.scales[0]);
-      } else {
-        grids[d] = grid_of(job, job.scales[index < job.packs ? scale_of_run(job, job.run.quotient(index)) : 0]);
+      for (int d = 0; d < DEPTH; ++d) {
+        const float largest = largest_among(GROUP_PACKS, largest_finite(-1.0f, packs[d]));
+        grids[d] = own_grid(job, largest, threadIdx.x % GROUP_PACKS == 0, (u64)(first + d * 32) / GROUP_PACKS);
       }
+    } else if (const Place place(job, min(span_start(tile), job.packs - 1)); LAYOUT == TENSOR || place.left >= SPAN) {
+      const Grid common = grid_of(job, job.scales[LAYOUT == TENSOR ? 0 : place.scale]);
+      for (Grid& grid : grids) grid = common;
+    } else {
+      float scales[DEPTH];  // loaded together, since a division's branch would keep the loads apart
+      for (int d = 0; d < DEPTH; ++d) scales[d] = job.scales[first + d * 32 < job.packs ? Place(job, first + d * 32).scale : 0];
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d) grids[d] = grid_of(job, scales[d]);
     }
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d)
-      if (first + d * THREADS < job.packs) quantize_pack(job, first + d * THREADS, packs[d], grids + d, tally);
+      if (first + d * 32 < job.packs) quantize_pack(job, first + d * 32, packs[d], grids + d, tally);
   }
 }
 
