@@ -12,6 +12,7 @@ import xxhash
 
 import opwatch
 from dump_support import Net, batches, config, rows, train
+from opwatch import parquet_parts
 from opwatch_plugins.dump import parquet
 from probes import monitor_with
 from support import read_events
@@ -251,6 +252,46 @@ def test_a_tied_parameter_is_found_by_any_path_and_has_its_first():
     assert [row["name"] for row in rows("run/dump/_params")] == ["head.weight"]
     names = [event["name"] for event in read_events("run", "tensor_stats")]
     assert names == ["param_grad:head.weight", "param:head.weight"]
+
+
+def test_keys_that_the_loop_pops_are_still_dumped():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    settings = config(dump={"fields": {**HEAD, "text": "batch:text"}})
+    with opwatch.Monitor(settings, model, optimizer) as monitor:
+        for batch in monitor.batches(batches(2, size=1)):
+            del batch["id"], batch["text"]
+            model(**batch).sum().backward()
+            optimizer.step()
+    found = [(row["id"], row["content"], row["text"]) for row in rows()]
+    assert found == [(str(n), f"sample {n}", f"sample {n}") for n in range(2)]
+
+
+def test_gradients_under_a_grad_scaler_come_with_its_scale(device):
+    model, scaler = Net().to(device), torch.amp.GradScaler(device.type, 8.0, growth_interval=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with opwatch.Monitor(config(dump={"fields": {"dy": "grad:head"}}), model, optimizer) as monitor:
+        for batch in monitor.batches(batches(3, size=1, device=device)):
+            scaler.scale(model(batch["x"]).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert [(row["loss_scale"], row["dy"]) for row in rows()] == [(s, [s, s]) for s in (8, 16, 32)]
+
+
+def test_a_column_that_comes_after_the_first_file_is_not_lost(monkeypatch):
+    monkeypatch.setattr(parquet_parts, "PART_BYTES", 1)
+    monkeypatch.setattr(parquet_parts, "SMALL_BYTES", 1)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    settings = config(dump={"fields": {**HEAD, "dy": "grad:head"}})
+    with opwatch.Monitor(settings, model, optimizer) as monitor:
+        for batch in monitor.batches(batches(1, size=1), training=False):
+            model(batch["x"])
+        for batch in monitor.batches(batches(1, size=1)):
+            model(batch["x"]).sum().backward()
+            optimizer.step()
+    assert pd.read_parquet("run/dump").dy.isna().tolist() == [True, False]
+    assert duckdb.sql("SELECT dy FROM 'run/dump/*.parquet'").fetchall() == [(None,), ([1, 1],)]
 
 
 def test_a_large_parameter_comes_in_pieces(monkeypatch):

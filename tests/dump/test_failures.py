@@ -71,3 +71,16 @@ def test_a_slow_disk_slows_the_run_or_drops_and_counts(when_full, monkeypatch):
     kept = 80 if when_full == "wait" else 8
     assert (len(rows()), summary["samples"], summary["dropped_samples"]) == (kept, kept, 80 - kept)
     assert len(read_events("run", "dump_dropped")) == (when_full == "drop")
+
+
+def test_the_queues_bound_holds_within_a_steps_parameters(monkeypatch):
+    gate, add = threading.Event(), ParquetFiles.add
+    monkeypatch.setattr(ParquetFiles, "add", lambda *args: gate.wait(60) and add(*args))
+
+    def data():
+        yield from batches(1)
+        gate.set()
+
+    train(config(dump={"params": ["*"], "queue_bytes": 1, "when_full": "drop"}), data())
+    (summary,) = read_events("run", "dump_summary")
+    assert (len(rows("run/dump/_params")), summary["dropped_params"]) == (1, 3)

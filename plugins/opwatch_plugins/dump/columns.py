@@ -88,7 +88,8 @@ def capture(rows: Rows, chosen: Indices, copier: Copier) -> Column:
         picked = torch.from_numpy(index).to(values.device, non_blocking=True)
         values = values.detach().to_sparse_coo().index_select(0, picked).to_dense()
         index = np.arange(len(index))
-    return Column([Block(copier.snapshot(dense(values), index), lengths)])
+    whole = len(index) == len(values)  # then the GPU needs no list of rows
+    return Column([Block(copier.snapshot(dense(values), None if whole else index), lengths)])
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

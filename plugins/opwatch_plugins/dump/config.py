@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationInfo, model_validator
 
 from opwatch.plugin import Selector
-from opwatch_plugins.dump.parquet import KEY_COLUMNS
+from opwatch_plugins.dump.parquet import KEY_COLUMNS, LOSS_SCALE
 
 
 class DumpConfig(BaseModel):
@@ -46,7 +46,7 @@ class DumpConfig(BaseModel):
         return self
 
     def _check_names(self) -> None:
-        taken = set(KEY_COLUMNS.names)
+        taken = {*KEY_COLUMNS.names, LOSS_SCALE}
         for name in self.fields:
             if not name or not name.isprintable():
                 raise ValueError(f"the field name {name!r} must be printable text")

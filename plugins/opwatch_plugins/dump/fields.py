@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from opwatch import ConfigError, OpwatchError
-from opwatch.plugin import Batch, Context, Rows, Selected
+from opwatch.plugin import Batch, Context, Rows, Selected, Step
 from opwatch_plugins.dump import sampling
 from opwatch_plugins.dump.columns import Column, capture, describe, split
 from opwatch_plugins.dump.config import DumpConfig
-from opwatch_plugins.dump.gather import Copier
+from opwatch_plugins.dump.gather import Copier, Snapshot
 from opwatch_plugins.dump.records import Samples
 
 _NO_SAMPLES = ("param", "param_grad", "buffer", "loss")
@@ -32,6 +32,7 @@ class _Group:
     rows: sampling.Indices
     ids: list[str] | None
     contents: list[str] | None
+    loss_scale: Snapshot | None = None
     # (field, selected name) -> each call's place in order, and its columns by suffix
     seen: dict[tuple[str, str], list[tuple[int, dict[str, Column]]]] = field(default_factory=dict)
 
@@ -39,6 +40,7 @@ class _Group:
 class Fields:
     def __init__(self, config: DumpConfig, context: Context, copier: Copier) -> None:
         self._config, self._context, self._copier = config, context, copier
+        self.step: Step | None = None
         self.without_ids = 0  # batches that `hash` could not look at
         self._groups: list[_Group] = []
         self._by_batch: WeakKeyDictionary[Batch, _Group] = WeakKeyDictionary()
@@ -80,6 +82,9 @@ class Fields:
             columns = {s: capture(rows, group.rows, self._copier) for s, rows in parts.items()}
             place = selected.call if selected.kind == "grad" else 0  # those come last to first
             group.seen.setdefault(key, []).append((place, columns))
+            scale = self.step.loss_scale if self.step and selected.kind == "grad" else None
+            if scale is not None and group.loss_scale is None:
+                group.loss_scale = self._copier.snapshot(scale.reshape(1))
 
     def _group_of_call(self, selected: Selected, batch: Batch, rows: Rows) -> _Group:
         call = (selected.training, selected.call)
@@ -144,7 +149,8 @@ class Fields:
         order = [name for field, names in self._columns.items() for name in names or [field]]
         for call, found in calls.items():
             keys = (step, group.training, group.number, call, group.rows)
-            yield Samples(*keys, group.ids, group.contents, {n: found.get(n) for n in order})
+            columns = {name: found.get(name) for name in order}
+            yield Samples(*keys, group.ids, group.contents, columns, group.loss_scale)
 
     def _column(self, key: tuple[str, str], group: _Group) -> str:
         """The field's name. If it selects several tensors, what tells them apart is added."""

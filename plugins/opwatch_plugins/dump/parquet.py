@@ -14,6 +14,7 @@ SCHEMA_VERSION = 1
 # pandas and Spark skip a folder that starts with "_", so the one above reads as fields alone.
 PARAMS_FOLDER = "_params"
 PIECE = 1 << 26  # values in one row of parameters: a Parquet page must stay under 2 GiB
+LOSS_SCALE = "loss_scale"  # a column only of gradients that were taken under GradScaler
 
 _RUN = [
     ("schema_version", pa.int32()),
@@ -72,6 +73,8 @@ class ParquetFiles:
         keys += [samples.rows, np.full(count, samples.call)]
         texts = [_strings(texts, count) for texts in (samples.ids, samples.contents)]
         table = pa.table([*keys, *texts], schema=KEY_COLUMNS)
+        if samples.loss_scale is not None:
+            table = table.append_column(LOSS_SCALE, [samples.loss_scale.numpy().repeat(count)])
         for name, column in samples.columns.items():
             if column is not None:
                 table = table.append_column(name, column.arrow())

@@ -27,7 +27,7 @@ class Dump:
         self._copier = Copier(context.empty)
         self._fields = Fields(config, context, self._copier)
         self._writer = Writer(config, context)
-        self._params: dict[str, Parameter] = {}
+        self._params: set[str] = set()  # dumped in this step
         self._warned = False
         for name, selector in config.fields.items():
             see = partial(self._see_field, name)
@@ -47,18 +47,30 @@ class Dump:
 
     def _see_parameter(self, selected: Selected) -> None:
         name = selected.name.removeprefix("param:")
+        if name in self._params:
+            return
+        if not self._params:
+            self._put_fields(self._context.step)
+        self._params.add(name)
         tensor: Any = selected.value.detach()
         if hasattr(tensor, "full_tensor"):
             tensor = tensor.full_tensor()
-        if self._context.rank != 0 or self._writer.stopped or name in self._params:
+        if self._context.rank != 0 or self._writer.stopped:
             return
         dtype, values = str(tensor.dtype).removeprefix("torch."), dense(tensor)
         snapshot = self._copier.snapshot(values[None])
         device, shape = tensor.device.index or 0, tuple(values.shape)
-        self._params[name] = Parameter(self._context.step, name, device, dtype, shape, snapshot)
+        # One at a time, so that the queue's bound holds for a model of any size.
+        self._writer.put([Parameter(self._context.step, name, device, dtype, shape, snapshot)])
+
+    @hookimpl
+    def on_hand_over(self, batch: Batch) -> None:
+        if self._config.fields:
+            _ = batch.fields  # found now, since a loop often pops the ids before `model(**batch)`
 
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
+        self._fields.step = step
         if step.replaying:
             self._fields.take(step.index, training=True)
             self._fields.count_anew(training=True)
@@ -76,12 +88,12 @@ class Dump:
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
-        self._hand_over(step.index)
+        self._end_step(step.index)
 
     @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         try:
-            self._hand_over(self._context.step)  # a step that raised is the one people want
+            self._end_step(self._context.step)  # a step that raised is the one people want
         finally:
             counts = self._writer.close()
         self._copier.release(wait=True)
@@ -89,13 +101,14 @@ class Dump:
             "dump_summary", **counts, batches_without_ids=self._fields.without_ids
         )
 
-    def _hand_over(self, step: int) -> None:
-        samples = [
-            *self._fields.take(step, training=False),
-            *self._fields.take(step, training=True),
-        ]
-        self._writer.put([*samples, *self._params.values()])
-        self._params = {}
+    def _put_fields(self, step: int) -> None:
+        take = self._fields.take
+        self._writer.put([*take(step, training=False), *take(step, training=True)])
+
+    def _end_step(self, step: int) -> None:
+        self._put_fields(step)
+        self._params.clear()
+        self._fields.step = None
         for training in (True, False):
             self._fields.count_anew(training)
         self._copier.release()

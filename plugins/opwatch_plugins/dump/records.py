@@ -23,6 +23,7 @@ class Samples:
     ids: list[str] | None
     contents: list[str] | None
     columns: dict[str, Column | None]  # None: not seen for this batch and call
+    loss_scale: Snapshot | None  # GradScaler's, which gradients still include
 
     @property
     def nbytes(self) -> int:
