@@ -71,6 +71,11 @@ def test_parquet_holds_what_the_events_would(device):
     assert duckdb.sql(query).fetchall() == [(2,)]
 
 
+def test_selectors_that_overlap_give_one_record():
+    train(config(tensor_stats={"select": ["module:h*", "module:*d", "module:h*"]}), batches(2))
+    assert [event["name"] for event in records()] == ["module:head"] * 2
+
+
 def test_too_many_records_go_to_parquet(monkeypatch):
     monkeypatch.setattr(output, "EVENTS_PER_STEP", 5)
     train(config(tensor_stats={}, rare={"use": "tensor_stats", "every_steps": 2}), batches(2))

@@ -135,6 +135,23 @@ def test_a_grad_scaler_finding_its_scale_is_healthy(device):
     assert scaler.get_scale() < 2**20
 
 
+def test_a_resumed_run_remembers_that_it_has_converged():
+    def run(name, size, state=None):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+        with opwatch.Monitor(config(name, tensor_stats={}), model, optimizer) as monitor:
+            if state:
+                monitor.load_state_dict(state)
+            for _ in range(6):
+                (regression(model) * size).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return monitor.state_dict(), [e["kind"] for e in read_events(name, "early_warning")]
+
+    assert run("fresh", 1e-12)[1] == ["vanishing_gradients"]
+    assert run("resumed", 1e-12, state=run("first", 1)[0])[1] == []
+
+
 def test_warnings_can_be_turned_off():
     model = mlp(nn.Sigmoid, depth=12)
     assert warnings_of(model, lambda _: regression(model), 6, warnings=False) == []

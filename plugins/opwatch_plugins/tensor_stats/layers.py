@@ -68,7 +68,7 @@ class LayerChecks:
     def __init__(self, may_rest: Callable[[str], bool], rank: Callable[[], int]) -> None:
         """`may_rest` tells whether the named parameter can stay as it is in a healthy run."""
         self._may_rest, self._rank = may_rest, rank
-        self._norms = {"param_grad": NormTrend(), "grad": NormTrend()}
+        self.norms = {"param_grad": NormTrend(), "grad": NormTrend()}
         self._dead, self._vanished = Streaks(PATIENCE), Streaks(PATIENCE)
         self._exploded, self._tight = Streaks(1), Streaks(1)
         self._first_sizes: dict[str, float] = {}
@@ -85,13 +85,13 @@ class LayerChecks:
 
     def _gradients(self, step: _Step, converged: bool) -> Iterator[Alarm]:
         stats, scale = step.stats, step.records.loss_scale
-        if scale is not None and (stats["num_inf"] + stats["num_nan"])[step.of(*self._norms)].any():
+        if scale is not None and (stats["num_inf"] + stats["num_nan"])[step.of(*self.norms)].any():
             return  # a GradScaler finds its scale by overflowing
         l2 = np.where(stats["num_inf"] > 0, np.inf, stats["l2"])
         l2 = np.where(step.of("grad"), l2 / (scale or 1), l2)
         rms = l2 / np.sqrt(step.numel)
         vanished, rose = np.zeros(len(l2), bool), False
-        for kind, trend in self._norms.items():
+        for kind, trend in self.norms.items():
             if not (mask := step.of(kind) & step.floats).any():
                 continue
             alarm = trend.see(float(np.linalg.norm(l2[mask])), step.names[mask][l2[mask].argmax()])
@@ -107,7 +107,7 @@ class LayerChecks:
             value = float(rms[weights].max())
             message = f"gradients are as large as {value:.3g} (root mean square) in {_list(names)}"
             yield Alarm("exploding_gradients", message, names, value)
-        if names := self._vanished.see(step.names, step.of(*self._norms) & step.matrices, vanished):
+        if names := self._vanished.see(step.names, step.of(*self.norms) & step.matrices, vanished):
             value = float(rms[vanished].min())
             message = f"gradients stay as small as {value:.3g} (root mean square) in {_list(names)}"
             yield Alarm("vanishing_gradients", message, names, value)

@@ -8,7 +8,7 @@ from functools import partial
 from opwatch.plugin import Context, ParquetParts, Spool
 from opwatch_plugins.tensor_stats.config import TensorStatsConfig
 from opwatch_plugins.tensor_stats.records import Records
-from opwatch_plugins.tensor_stats.tensorboard import Board, writer_class
+from opwatch_plugins.tensor_stats.tensorboard import Board, import_tensorboard
 
 EVENTS_PER_STEP = 256  # on average; `format: auto` turns to Parquet above this
 QUEUE_BYTES = 64 << 20
@@ -23,7 +23,7 @@ class Output:
         self._spool: Spool | None = None
         self._stopped = False
         if config.tensorboard:
-            writer_class()  # fails before training starts
+            import_tensorboard()  # fails before training starts
 
     def put(self, records: Records) -> None:
         config, context = self._config, self._context

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from opwatch_plugins.tensor_stats.layers import LayerChecks
 from opwatch_plugins.tensor_stats.output import Output
 from opwatch_plugins.tensor_stats.records import Records
 from opwatch_plugins.tensor_stats.scanner import Scanner, Scans
-from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend
+from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend, Trend
 
 MOST_PENDING = 8  # readouts that the host may be ahead of the GPU
 
@@ -55,19 +57,21 @@ class TensorStats:
         self._scales = Scanner(context, histogram=False, fingerprint=False)  # read without a wait
         self._step: Step | None = None
         self._output = Output(config, context)
-        self._loss_trend, self._layers = (
-            LossTrend(),
-            LayerChecks(self._may_rest, lambda: context.rank),
-        )
+        self._loss_trend = LossTrend()
+        self._layers = LayerChecks(self._may_rest, lambda: context.rank)
+        self._trends: dict[str, Trend] = {"loss": self._loss_trend, **self._layers.norms}
         self._pending: deque[_Pending] = deque()
         self._evaluated = 0  # records of evaluation since the last step ended
         self._unreadable: set[str] = set()
-        for selector in config.select:
-            context.watch(selector, self._see, config.is_due)
+        self._selected_by: dict[str, int] = {}
+        for number, selector in enumerate(config.select):
+            context.watch(selector, partial(self._see, number), config.is_due)
 
-    def _see(self, selected: Selected) -> None:
+    def _see(self, selector: int, selected: Selected) -> None:
         if not (selected.training or self._config.evaluation):
             return
+        if self._selected_by.setdefault(selected.name, selector) != selector:
+            return  # selectors may overlap
         if isinstance(selected.value, torch.Tensor):
             self._scan(selected, selected.name, selected.value)
         elif hasattr(selected.value, "lengths"):  # a KeyedJaggedTensor
@@ -122,6 +126,16 @@ class TensorStats:
             self._read(keep=0)
         finally:
             self._output.close()
+
+    @hookimpl
+    def state_dict(self) -> dict[str, Any]:
+        """How the run began. A resumed run would otherwise take its converged state for that."""
+        return {"version": 1, "first": {name: [*t.first] for name, t in self._trends.items()}}
+
+    @hookimpl
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, first in state["first"].items():
+            self._trends[name].first = first
 
     def _end_training(self, index: int, finished: bool, applied: bool) -> None:
         step, self._step = self._step, None

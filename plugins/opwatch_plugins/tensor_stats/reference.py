@@ -22,7 +22,7 @@ def scan(tensor: torch.Tensor, histogram: bool, fingerprint: bool) -> NDArray[np
     flat = tensor.detach().reshape(-1)
     count, mean, squares, low, high, digest = 0, 0.0, 0.0, math.inf, -math.inf, 0
     for start in range(0, len(flat), CHUNK):
-        chunk = flat[start : start + CHUNK]
+        chunk = flat[start : start + CHUNK].cpu()  # not every device has float64
         if fingerprint:
             digest += _fingerprint(chunk, start)
         x = chunk.double()
@@ -41,7 +41,7 @@ def scan(tensor: torch.Tensor, histogram: bool, fingerprint: bool) -> NDArray[np
         if histogram:
             exponents = size[size > 0].frexp().exponent - 1 - row.LOWEST_EXPONENT
             bins = exponents.clamp(0, row.BINS - 1).bincount(minlength=row.BINS)
-            words[row.FIRST_BIN :] += bins.cpu().numpy()
+            words[row.FIRST_BIN :] += bins.numpy()
         if n:
             pivot = float(x[0])
             moved = x - pivot
@@ -69,7 +69,7 @@ def _fingerprint(chunk: torch.Tensor, start: int) -> int:
     """The sum of SplitMix64's outputs, each position's state being offset by the bits there."""
     size = chunk.element_size()
     bits = chunk.view(_INTEGERS[size]).long() & _signed(256**size - 1)
-    positions = torch.arange(start + 1, start + 1 + len(chunk), device=chunk.device)
+    positions = torch.arange(start + 1, start + 1 + len(chunk), device="cpu")
     z = bits + positions * _signed(0x9E3779B97F4A7C15)
     z = _fold(z, 30) * _signed(0xBF58476D1CE4E5B9)
     z = _fold(z, 27) * _signed(0x94D049BB133111EB)

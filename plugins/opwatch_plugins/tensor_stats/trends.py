@@ -20,26 +20,33 @@ class Alarm:
     expected: float | None = None
 
 
-class LossTrend:
+class Trend:
+    def __init__(self, memory: int) -> None:
+        self.first: list[float] = []
+        self._recent: deque[float] = deque(maxlen=memory)
+
+
+class LossTrend(Trend):
     """A spike stands out from the noise, from earlier jumps, and on the scale of the whole run."""
 
     def __init__(self) -> None:
-        self._first: list[float] = []
-        self._recent: deque[float] = deque(maxlen=20)
+        super().__init__(memory=20)
         self._rises: deque[float] = deque(maxlen=200)
         self._spiking = False
 
     @property
     def converged(self) -> bool:
         """The loss has fallen so far that tiny gradients are to be expected."""
-        return bool(self._first) and self._recent[-1] < 0.1 * abs(median(self._first))
+        return bool(self.first and self._recent) and self._recent[-1] < 0.1 * abs(
+            median(self.first)
+        )
 
     def see(self, loss: float) -> Alarm | None:
         if not math.isfinite(loss):  # nan_check's business
             return None
         alarm, was_spiking, self._spiking = None, self._spiking, False
-        if len(self._first) < FIRST:
-            self._first.append(loss)
+        if len(self.first) < FIRST:
+            self.first.append(loss)
         if self._recent:
             usual = median(self._recent)
             rise = loss - usual
@@ -62,24 +69,23 @@ class LossTrend:
         return max(
             8 * noise * caution,
             0.25 * abs(usual) * caution,
-            0.1 * abs(median(self._first)),
+            0.1 * abs(median(self.first)),
             2 * max(self._rises),
         )
 
 
-class NormTrend:
+class NormTrend(Trend):
     """The norm of all gradients explodes when it is far above both its past and its start."""
 
     def __init__(self) -> None:
-        self._first: list[float] = []
-        self._recent: deque[float] = deque(maxlen=50)
+        super().__init__(memory=50)
         self._exploding = False
 
     def see(self, norm: float, largest: str) -> Alarm | None:
         alarm, was_exploding = None, self._exploding
-        if len(self._first) >= 3:
+        if self.first and len(self._recent) >= 3:
             usual = median(self._recent)
-            self._exploding = norm > max(20 * usual, 10 * median(self._first))
+            self._exploding = norm > max(20 * usual, 10 * median(self.first))
             if self._exploding and not was_exploding:
                 message = (
                     f"the gradient norm rose to {norm:.4g} from about {usual:.4g}; "
@@ -88,6 +94,6 @@ class NormTrend:
                 alarm = Alarm("exploding_gradients", message, [largest], norm, usual)
         if 0 < norm < math.inf:
             self._recent.append(norm)
-            if len(self._first) < FIRST:
-                self._first.append(norm)
+            if len(self.first) < FIRST:
+                self.first.append(norm)
         return alarm
