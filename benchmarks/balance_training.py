@@ -12,6 +12,7 @@ import contextlib
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -108,7 +109,7 @@ def make_config(case, method, run_dir):
 
 
 def epoch(case, method, loader, run_dir):
-    """The seconds of one epoch, and the samples used on all ranks."""
+    """The seconds of one epoch, the samples used on all ranks, and the seconds of each fetch."""
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Model())
     optimizer, samples, balance = torch.optim.SGD(model.parameters(), lr=0.01), 0, None
@@ -119,15 +120,21 @@ def epoch(case, method, loader, run_dir):
             list(monitor.batches([]))  # makes the process group, which a job does only once
             loader, balance = monitor.batches(loader), monitor.plugin("balance")
         dist.barrier()
-        start = time.perf_counter()
+        start = asked = time.perf_counter()
+        fetches = []
         with Join([model]) if method == "Join" else contextlib.nullcontext():
             for batch in loader:
+                fetches.append(time.perf_counter() - asked)
                 optimizer.zero_grad()
                 (model(batch) * (balance.loss_weight if balance else 1)).backward()
                 optimizer.step()
                 samples += 0 if balance and balance.borrowed else len(batch["lengths"])
+                asked = time.perf_counter()
         dist.all_reduce(total := torch.tensor(samples))
-        return time.perf_counter() - start, total.item()
+        seconds, fetches = time.perf_counter() - start, torch.tensor(fetches)
+        if balance:  # the rank that asks last waits for nobody, and the step waits for it
+            dist.all_reduce(fetches, dist.ReduceOp.MIN)
+        return seconds, total.item(), fetches.tolist()
 
 
 def main():
@@ -144,21 +151,22 @@ def main():
     }.get(args.case, ["no balancing", "Join", "DistributedSampler", "balance: cost"])
     shards = make_shards(args.case, args.steps)
     loaders = {method: make_loader(args.case, method, shards) for method in methods}
-    times, used = {method: [] for method in methods}, {}
+    times, fetches, used = defaultdict(list), defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
         dist.broadcast_object_list(run_dir := [folder])
         epoch(args.case, methods[-1], loaders[methods[-1]][:2], run_dir[0])  # warms up
         for _ in range(args.rounds):  # interleaved, so that drift hits all methods alike
             for method in methods:
-                seconds, used[method] = epoch(args.case, method, loaders[method], run_dir[0])
+                seconds, used[method], each = epoch(args.case, method, loaders[method], run_dir[0])
                 times[method].append(seconds)
+                fetches[method] += each
         dist.barrier()
     if dist.get_rank() == 0:
-        report(args, shards, times, used)
+        report(args, shards, times, used, fetches)
     dist.destroy_process_group()
 
 
-def report(args, shards, times, used):
+def report(args, shards, times, used, fetches):
     tokens, samples = sum(len(row) for shard in shards for row in shard), sum(map(len, shards))
     baseline = next(iter(times.values()))
     step = statistics.median(baseline) / args.steps * 1e3
@@ -168,7 +176,8 @@ def report(args, shards, times, used):
         print(
             f"  {method:20}{tokens / statistics.median(seconds):7.0f} tokens/s, "
             f"{statistics.median(ratios):.3f} of the first row ({min(ratios):.3f} to "
-            f"{max(ratios):.3f}), {used[method]} of {samples} samples"
+            f"{max(ratios):.3f}), {used[method]} of {samples} samples, "
+            f"{statistics.median(fetches[method]) * 1e3:.2f} ms to fetch a batch"
         )
 
 
