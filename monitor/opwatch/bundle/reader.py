@@ -1,0 +1,82 @@
+"""Opens a bundle on the CPU."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from opwatch.bundle.cpu_ops import on_cpu
+from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, unpack
+from opwatch.errors import OpwatchError
+from opwatch.events.finding import Finding
+from opwatch.steps.rng import RandomState
+from opwatch.structure import map_tensors
+
+
+@dataclass(frozen=True)
+class Bundle:
+    finding: Finding
+    #: The batch's fields, by dotted key.
+    batch: dict[str, Any]
+    #: The guilty op's arguments, as they were before it ran.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: What the bundle lacks, with the reason.
+    left_out: dict[str, str]
+    _op: tuple[str, str] | None = field(repr=False)
+    _random: dict[str, Any] | None = field(repr=False)
+
+    def rerun(self) -> Any:
+        """Run the guilty op on copies of its arguments, and return what it returns or writes."""
+        if self._op is None:
+            raise OpwatchError(f"the bundle holds no op to rerun: {self.left_out['op']}")
+        args, kwargs = map_tensors((self.args, self.kwargs), lambda _, tensor: tensor.clone())
+        return on_cpu(*self._op, args, kwargs)
+
+    def restore_random(self) -> None:
+        """Set the global generators as they were before the model's call, CUDA's if it is in use."""
+        if self._random is None:
+            raise OpwatchError(f"the bundle holds no random state: {self.left_out['random']}")
+        version, words, gauss = self._random["python"]
+        name, keys, *rest = self._random["numpy"]
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        cuda = dict(zip(gpus, self._random["cuda"].values(), strict=False))
+        numpy = name, np.asarray(keys.numpy()), *rest
+        RandomState(self._random["cpu"], cuda, (version, tuple(words), gauss), numpy).restore()
+
+
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Open the folder that a finding's `bundle` names. Needs no GPU."""
+    folder = Path(path)
+    try:
+        index = json.loads((folder / INDEX_FILE).read_bytes())
+        if index["version"] > VERSION:
+            raise OpwatchError(
+                f"{folder} is a bundle of version {index['version']}, and this opwatch reads up "
+                f"to {VERSION}; upgrade it"
+            )
+        tensors = load_file(folder / TENSOR_FILE)
+        op = unpack(index.get("op"), tensors)
+        return Bundle(
+            Finding.from_dict(index["finding"]),
+            {key: unpack(value, tensors) for key, value in index["batch"].items()},
+            tuple(op["args"]) if op else (),
+            op["kwargs"] if op else {},
+            index["left_out"],
+            (op["name"], op["overload"]) if op else None,
+            unpack(index.get("random"), tensors),
+        )
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise OpwatchError(
+            f"{folder} is not a bundle, a folder with {INDEX_FILE} and {TENSOR_FILE}"
+        ) from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
+        raise OpwatchError(f"cannot read the bundle {folder}: {error!r}") from error

@@ -1,0 +1,63 @@
+"""Saves a bundle."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, Packer, Unfit
+from opwatch.events.finding import Finding
+from opwatch.steps.rng import RandomState
+
+
+class OpCall(NamedTuple):
+    name: str
+    overload: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def save_bundle(
+    folder: Path,
+    finding: Finding,
+    fields: Mapping[str, Any],
+    random: RandomState | None,
+    call: OpCall | str,
+    max_bytes: int,
+) -> Finding:
+    """Make `folder`, and return the finding that names it. `call` may say why there is none."""
+    finding = replace(finding, bundle=str(folder))
+    packer = Packer(max_bytes)
+    left_out = {"op": call} if isinstance(call, str) else {}
+    index: dict[str, Any] = {"version": VERSION, "torch": str(torch.__version__)}
+    index |= {"finding": finding.to_dict(), "left_out": left_out, "batch": {}}
+
+    def add(into: dict[str, Any], key: str, value: Any, label: str) -> None:
+        try:
+            into[key] = packer.pack_whole(value)
+        except Unfit as reason:
+            left_out[label] = str(reason)
+
+    state = random or RandomState.now()
+    add(index, "random", vars(state), "random")
+    if not isinstance(call, str):
+        add(index, "op", call._asdict(), "op")
+    for key, value in fields.items():
+        add(index["batch"], key, value, f"batch:{key}")
+
+    folder.mkdir(parents=True)
+    try:
+        save_file(packer.tensors, folder / TENSOR_FILE)
+        (folder / INDEX_FILE).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise OSError(str(error)) from error
+    return finding

@@ -1,0 +1,110 @@
+"""Where a non-finite value was born, and what it did."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from opwatch.events.encoding import plain
+from opwatch.text import shorten
+
+_COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}
+_SHOWN = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """docs/nan_check.md describes each field."""
+
+    step: int
+    rank: int
+    phase: Literal["forward", "backward", "optimizer", "input"]
+    kind: Literal["nan", "inf"]
+    op: str | None = None
+    module: str | None = None
+    source: str | None = None
+    library_source: str | None = None
+    forward_op: str | None = None
+    cause: str | None = None
+    tensor: str | None = None
+    dtype: str | None = None
+    shape: list[int] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    indices: list[list[int]] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    path: list[dict[str, str | None]] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+    batch: int | None = None
+    samples: list[int | str] = field(default_factory=list)
+    contents: list[str] = field(default_factory=list)
+    whole_batch: bool = False
+    note: str | None = None
+    action: Literal["raise", "skip", "warn"] = "warn"
+    occurrences: int = 1
+    bundle: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as values of strict JSON."""
+        return dict(plain(self))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Finding:
+        """From `to_dict`, or from a `nonfinite` event."""
+        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        return cls(**known | {"values": [float(value) for value in known.get("values", ())]})
+
+    def __str__(self) -> str:
+        rows = {
+            "module": self.module,
+            "line": self.source,
+            "library": self.library_source,
+            "cause": self.cause,
+            "tensor": self._tensor_text(),
+            "samples": self._samples_text(),
+            "path": " > ".join(_hop_text(hop) for hop in self.path) if self.path[1:] else None,
+            "damage": _listed(self.damage, 4),
+            "note": self.note,
+            "bundle": self.bundle,
+        }
+        lines = [f"  {name:8} {text}" for name, text in rows.items() if text]
+        return "\n".join([self._headline(), *lines])
+
+    def _headline(self) -> str:
+        what = "NaN" if self.kind == "nan" else "Infinity"
+        if self.phase == "input":
+            where = "came in with " + (self.tensor or "the data")
+        elif self.op is None:
+            where = f"arose in {'the update' if self.phase == 'optimizer' else self.phase}"
+        else:
+            phase = f"backward of {self.forward_op}" if self.forward_op else self.phase
+            where = f"born in {self.op} ({phase})"
+        again = f", for time number {self.occurrences}" if self.occurrences > 1 else ""
+        skipped = "; the step is skipped" if self.action == "skip" else ""
+        return f"{what} {where} at step {self.step} on rank {self.rank}{again}{skipped}"
+
+    def _tensor_text(self) -> str | None:
+        if self.dtype is None:
+            return self.tensor
+        counts = ", ".join(f"{n:,} {_COUNTED[kind]}" for kind, n in self.counts.items() if n)
+        first = ", ".join(f"{at} = {v}" for at, v in zip(self.indices, self.values, strict=True))
+        name = f"{self.tensor}, " if self.tensor and self.phase != "input" else ""
+        text = f"{name}{self.dtype} {self.shape} with {counts}"
+        return f"{text}; first {first}" if self.shape else text
+
+    def _samples_text(self) -> str | None:
+        names = [str(sample) for sample in self.samples]
+        for at, content in enumerate(self.contents[:3]):
+            names[at] += f" {shorten(content, 60)!r}"
+        prefix = "among " if self.whole_batch else ""
+        suffix = f" in batch {self.batch} of the step" if self.batch else ""
+        return f"{prefix}{_listed(names, _SHOWN)}{suffix}" if names else None
+
+
+def _hop_text(hop: Mapping[str, str | None]) -> str:
+    return f"{hop['op']} in {hop['module']}" if hop["module"] else str(hop["op"])
+
+
+def _listed(names: list[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + (", ..." if len(names) > shown else "")

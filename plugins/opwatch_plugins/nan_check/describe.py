@@ -1,0 +1,234 @@
+"""Puts what is known of a bad step into a finding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally, tensors_in
+from opwatch_plugins.nan_check.causes import cause_of, dtype_name
+from opwatch_plugins.nan_check.guard import Damage, Guard
+from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
+
+MAX_LISTED_TENSORS = 20
+MAX_LISTED_SAMPLES = 1024
+_VALUES = (math.nan, math.inf, -math.inf)
+
+
+class Input(NamedTuple):
+    """A non-finite tensor that the model was given."""
+
+    label: str
+    tensor: Tensor
+    tally: Tally
+    of_pass: Pass | None
+
+
+class Describer:
+    def __init__(self, context: Context, guard: Guard) -> None:
+        self._context, self._guard = context, guard
+
+    def traced(
+        self, trace: Trace, damage: Sequence[Damage], passes: Sequence[Pass]
+    ) -> tuple[Finding, Pass | None]:
+        """`damage` starts with the tensor that `trace` led to, if it led to any."""
+        origin, place = trace.origin, trace.origin.place
+        of_pass = next((p for p in passes if p.number == origin.moment.pass_number), None)
+        fields = _tensor_fields(origin.dtype, origin.shape, origin.tally)
+        fields |= {"cause": cause_of(origin), "kind": _kind(origin.kind)}
+        rows = origin.rows
+        if origin.is_input or place is None:
+            fields |= {"phase": "input", "source": place and place.source}
+            if (found := self._find_input(origin, damage, passes, of_pass)) is not None:
+                fields |= _input_fields(found)
+                of_pass, rows = found.of_pass, found.tally.rows or rows
+            elif origin.place is not None and not origin.is_written:
+                fields["note"] = f"it was first read by {origin.place.name}"
+        else:
+            fields |= _place_fields(place) | _named_tensor(place, damage)
+            if trace.grade < Grade.FAMILIAR and damage:
+                fields["note"] = "the infinity looked like a mask, but nothing masked it out"
+        step = self._context.step
+        if fields["phase"] == "optimizer":
+            step, of_pass = origin.moment.step, None
+        elif origin.moment.step < step and fields["phase"] != "input":
+            fields["note"] = f"it was born in step {origin.moment.step}"
+        finding = Finding(
+            step=step,
+            rank=self._context.rank,
+            path=[_hop(each) for each in trace.path],
+            damage=_labels(damage),
+            **fields,
+            **(_samples(of_pass, rows, passes) if of_pass else {}),
+        )
+        return finding, of_pass
+
+    def untraced(
+        self, damage: Sequence[Damage], passes: Sequence[Pass]
+    ) -> tuple[Finding, Pass | None]:
+        """No op is known, so the first bad tensor has to stand for the birth."""
+        first, tally = damage[0]
+        fields = _guarded_fields(damage[0])
+        fields["phase"] = "backward" if first.role == "param_grad" else "forward"
+        of_pass, rows = first.of_pass or (passes[0] if len(passes) == 1 else None), tally.rows
+        inputs = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
+        if found := next((each for each in inputs if not _may_be_mask(each.tally)), None):
+            fields |= _input_fields(found) | {"phase": "input", "kind": _worst(found.tally)}
+            fields["cause"] = "the batch holds the value, unless the model masks that out"
+            of_pass, rows = found.of_pass, found.tally.rows
+        samples = _samples(of_pass, rows, passes) if of_pass else _all_samples(passes)
+        context = self._context
+        finding = Finding(
+            step=context.step, rank=context.rank, damage=_labels(damage), **fields, **samples
+        )
+        return finding, of_pass
+
+    def ruined(self, damage: Sequence[Damage], updated_in: int | None) -> Finding:
+        """Parameters or optimizer state are bad, after the update of a step or before any."""
+        fields = _guarded_fields(damage[0])
+        if updated_in is None:
+            fields |= {"phase": "input", "cause": "the value was there before the model read it"}
+        else:
+            what = "parameter" if damage[0].to.role == "param" else "optimizer's state"
+            cause = f"an update with finite gradients left the value in the {what}"
+            fields |= {"phase": "optimizer", "cause": cause}
+        step = self._context.step if updated_in is None else updated_in
+        return Finding(step=step, rank=self._context.rank, damage=_labels(damage), **fields)
+
+    def _find_input(
+        self, origin: Origin, damage: Sequence[Damage], passes: Sequence[Pass], of_pass: Pass | None
+    ) -> Input | None:
+        if damage and damage[0].is_lasting:
+            return Input(damage[0].to.label, damage[0].to.tensor, damage[0].tally, None)
+        given = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
+        own = [*self._guard.parameters(), *self._guard.buffers()]
+        tallies = self._guard.count([each.tensor for each in own])
+        held = [Input(g.label, g.tensor, t, None) for g, t in zip(own, tallies, strict=True) if t]
+        options = [each for each in (*given, *held) if each.tally.counts[origin.kind]]
+        same = (
+            each
+            for each in options
+            if each.tally.counts == origin.tally.counts
+            and each.tensor.numel() == origin.shape.numel()
+        )
+        # An op may have read only a part, or have written the value before the batch was cut.
+        return next(same, options[0] if len(options) == 1 else None)
+
+    def _given(self, of_pass: Pass) -> Iterator[Input]:
+        named = {} if of_pass.batch is None else of_pass.batch.fields
+        tensors = {f"batch:{key}".rstrip(":"): v for key, v in named.items() if torch.is_tensor(v)}
+        if not tensors and of_pass.arguments is not None:
+            args, kwargs = of_pass.arguments
+            found = tensors_in(dict(enumerate(args)) | kwargs)
+            tensors = {f"input:.#{key}": tensor for key, tensor in found}
+        tallies = self._guard.count(list(tensors.values()), of_pass.size or 0)
+        for (label, tensor), tally in zip(tensors.items(), tallies, strict=True):
+            if tally is not None:
+                by_sample = not tensor.is_nested and tensor.shape[:1] == (of_pass.size,)
+                yield Input(label, tensor, tally if by_sample else tally._replace(rows=()), of_pass)
+
+
+def owner_of(label: str) -> str | None:
+    """The module of a parameter, its gradient or state, or a buffer."""
+    role, _, name = label.partition(":")
+    depth = {"param": 1, "param_grad": 1, "buffer": 1, "state": 2}.get(role)
+    return None if depth is None else ".".join(name.split(".")[:-depth]) or None
+
+
+def _name(label: str) -> str:
+    role, _, name = label.partition(":")
+    if role == "state":
+        return name.rpartition(".")[0]
+    return name if role in ("param", "param_grad", "buffer") else label
+
+
+def _kind(kind: int) -> str:
+    return "nan" if kind == NAN else "inf"
+
+
+def _worst(tally: Tally) -> str:
+    return "nan" if tally.counts[NAN] else "inf"
+
+
+def _may_be_mask(tally: Tally) -> bool:
+    return tally.kinds == 1 << NEGINF
+
+
+def _labels(damage: Sequence[Damage]) -> list[str]:
+    return list(dict.fromkeys(each.to.label for each in damage))[:MAX_LISTED_TENSORS]
+
+
+def _hop(place: Place) -> dict[str, str | None]:
+    return {"op": place.name, "phase": place.phase, "module": place.module, "source": place.source}
+
+
+def _place_fields(place: Place) -> dict[str, Any]:
+    forward = place.forward and place.forward.name
+    return _hop(place) | {"library_source": place.library_source, "forward_op": forward}
+
+
+def _named_tensor(place: Place, damage: Sequence[Damage]) -> dict[str, Any]:
+    """The parameter or buffer that the guilty op was working out."""
+    labels = [each.to.label for each in damage if each.to.name is not None]
+    if place.phase == "optimizer" and labels:
+        return {"tensor": _name(labels[0]), "module": owner_of(labels[0])}
+    role = "param_grad:" if place.phase == "backward" else "buffer:"
+    if place.phase == "forward" and damage and damage[0].to.role != "buffer":
+        return {}
+    own = (x for x in labels if x.startswith(role) and owner_of(x) == place.module)
+    return {"tensor": next(map(_name, own), None)}
+
+
+def _tensor_fields(dtype: torch.dtype, shape: Sequence[int], tally: Tally) -> dict[str, Any]:
+    return {
+        "dtype": dtype_name(dtype),
+        "shape": list(shape),
+        "counts": dict(zip(("nan", "posinf", "neginf"), tally.counts, strict=True)),
+        "indices": [_unravel(index, shape) for index, _ in tally.first],
+        "values": [_VALUES[kind] for _, kind in tally.first],
+    }
+
+
+def _stored_fields(label: str, tensor: Tensor, tally: Tally) -> dict[str, Any]:
+    stored = Scanner.readable(tensor)
+    assert stored is not None
+    names = {"tensor": _name(label), "module": owner_of(label)}
+    return _tensor_fields(stored.dtype, stored.shape, tally) | names
+
+
+def _guarded_fields(damage: Damage) -> dict[str, Any]:
+    fields = _stored_fields(damage.to.label, damage.to.tensor, damage.tally)
+    if not damage.is_lasting:
+        fields["module"] = None  # the value may have been born anywhere
+    return fields | {"kind": _worst(damage.tally)}
+
+
+def _input_fields(found: Input) -> dict[str, Any]:
+    return _stored_fields(found.label, found.tensor, found.tally)
+
+
+def _unravel(index: int, shape: Sequence[int]) -> list[int]:
+    return [index // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape)]
+
+
+def _samples(of_pass: Pass, rows: Sequence[int], passes: Sequence[Pass]) -> dict[str, Any]:
+    size, batch = of_pass.size or 0, of_pass.batch
+    chosen = [row for row in rows or range(size) if row < size][:MAX_LISTED_SAMPLES]
+    ids, contents = (None, None) if batch is None else (batch.ids, batch.contents)
+    return {
+        "batch": list(passes).index(of_pass),
+        "samples": [ids[row] for row in chosen] if ids else chosen,
+        "contents": [contents[row] for row in chosen] if contents else [],
+        "whole_batch": not rows and size > 1,
+    }
+
+
+def _all_samples(passes: Sequence[Pass]) -> dict[str, Any]:
+    """Without ids, rows are numbered through all the step's batches."""
+    ids = [i for each in passes if each.batch is not None for i in each.batch.ids or ()]
+    samples = ids or list(range(sum(each.size or 0 for each in passes)))
+    return {"samples": samples[:MAX_LISTED_SAMPLES], "whole_batch": bool(samples)}

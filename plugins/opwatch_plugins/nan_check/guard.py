@@ -1,0 +1,150 @@
+"""Watches the tensors in which a non-finite value does damage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opwatch.plugin import Alarm, Context, Pass, Scanner, Step, Tally
+from opwatch_plugins.nan_check.values import NEGINF
+
+Role = Literal["loss", "output", "buffer", "param_grad", "param", "state"]
+_MASK = 1 << NEGINF
+
+
+class Guarded(NamedTuple):
+    role: Role
+    name: str | None
+    tensor: Tensor
+    of_pass: Pass | None = None
+
+    @property
+    def label(self) -> str:
+        return self.role if self.name is None else f"{self.role}:{self.name}"
+
+
+class Damage(NamedTuple):
+    to: Guarded
+    tally: Tally
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether withholding the update would come too late."""
+        return self.to.role in ("param", "state")
+
+
+class Guard:
+    """Healthy steps only raise alarms on the device. `inspect` then says what is wrong."""
+
+    def __init__(self, context: Context) -> None:
+        self.before_update, self.after_update = Alarm(), Alarm()
+        #: The labels of tensors that were ruined with a warning.
+        self.given_up: set[str] = set()
+        self._context = context
+        self._scanner = Scanner(context.slots)
+        self._tolerated: dict[str, int] = {}  # by label, the kinds that it may hold
+        self._any_tolerated = False
+
+    def meet(self) -> None:
+        """A buffer may start out with any value, and a parameter with -inf. Waits if any is new."""
+        new = [g for g in (*self.buffers(), *self.parameters()) if g.label not in self._tolerated]
+        new = [each for each in new if Scanner.readable(each.tensor) is not None]
+        for each, tally in zip(new, self.count([each.tensor for each in new]), strict=True):
+            kinds = 0 if tally is None else tally.kinds
+            self._tolerated[each.label] = 0
+            self.tolerate(each, kinds if each.role == "buffer" else kinds & _MASK)
+            self.before_update.on_host |= bool(kinds & ~self._tolerated[each.label])
+
+    def tolerate(self, guarded: Guarded, kinds: int) -> None:
+        self._tolerated[guarded.label] = self._tolerated.get(guarded.label, 0) | kinds
+        self._any_tolerated |= bool(kinds)
+
+    def watch_step(self, passes: Sequence[Pass], optimizers: Sequence[Optimizer]) -> None:
+        """Buffers change only in a pass, so they go with the losses of new passes."""
+        tensors = [each.tensor for each in losses(passes)]
+        tensors += [g for p in self._weights(optimizers) if (g := p.grad) is not None]
+        allowed = [0] * len(tensors)
+        if passes:
+            buffers = self._context.named_buffers()
+            tensors += buffers.values()
+            allowed += [self._tolerated.get(f"buffer:{name}", 0) for name in buffers]
+        self._scanner.watch(tensors, allowed, self.before_update)
+
+    def watch_update(self, optimizers: Sequence[Optimizer], thorough: bool) -> None:
+        """Thorough includes frozen parameters and the optimizers' state."""
+        if thorough or self._any_tolerated:
+            guarded = [*self.parameters(), *(self.state() if thorough else ())]
+            wanted = None if thorough else set(map(id, self._weights(optimizers)))
+            guarded = [each for each in guarded if wanted is None or id(each.tensor) in wanted]
+            tensors = [each.tensor for each in guarded]
+            allowed = [self._tolerated.get(each.label, 0) for each in guarded]
+        else:
+            tensors = self._weights(optimizers)
+            allowed = [0] * len(tensors)
+        self._scanner.watch(tensors, allowed, self.after_update)
+
+    def count(self, tensors: Sequence[Tensor], samples: int = 0) -> list[Tally | None]:
+        return self._scanner.count(tensors, samples)
+
+    def inspect(self, guarded: Sequence[Guarded]) -> list[Damage]:
+        """Waits for the GPU."""
+        found = []
+        for each, tally in zip(guarded, self.count([g.tensor for g in guarded]), strict=True):
+            if tally is None or not tally.kinds & ~self._tolerated.get(each.label, 0):
+                continue
+            is_mask = each.role == "buffer" and tally.among_zeros and each.tensor.numel() > 1
+            is_new = each.role == "param" and each.label not in self._tolerated
+            if tally.kinds == _MASK and (is_mask or is_new):
+                self.tolerate(each, _MASK)
+            else:
+                found.append(Damage(each, tally))
+        return found
+
+    def of_step(self, step: Step, optimizers: Sequence[Optimizer]) -> list[Guarded]:
+        return [*losses(step.passes), *self.buffers(), *self.gradients(optimizers)]
+
+    def buffers(self) -> list[Guarded]:
+        return [Guarded("buffer", n, t) for n, t in self._context.named_buffers().items()]
+
+    def parameters(self) -> list[Guarded]:
+        named = self._context.named_parameters()
+        found = {id(p): Guarded("param", name, p) for name, p in named.items()}
+        for number, optimizer in enumerate(self._context.optimizers):
+            for at, p in enumerate(self._weights([optimizer])):
+                if id(p) not in found:  # it belongs to no module
+                    found[id(p)] = Guarded("param", f"optimizer{number}[{at}]", p)
+        return list(found.values())
+
+    def gradients(self, optimizers: Sequence[Optimizer]) -> list[Guarded]:
+        wanted = set(map(id, self._weights(optimizers)))
+        return [
+            Guarded("param_grad", each.name, gradient)
+            for each in self.parameters()
+            if id(each.tensor) in wanted and (gradient := each.tensor.grad) is not None
+        ]
+
+    def state(self) -> list[Guarded]:
+        names = {id(each.tensor): each.name for each in self.parameters()}
+        return [
+            Guarded("state", f"{names[id(parameter)]}.{key}", value)
+            for optimizer in self._context.optimizers
+            for parameter, entries in optimizer.state.items()
+            if id(parameter) in names
+            for key, value in entries.items()
+            if isinstance(value, Tensor)
+        ]
+
+    def _weights(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
+        if not optimizers:
+            return list(self._context.named_parameters().values())
+        return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def losses(passes: Sequence[Pass], dropped: bool = False) -> Iterator[Guarded]:
+    """What is not a scalar may hold masks, and is judged by its gradients."""
+    for each in passes:
+        if each.dropped == dropped:
+            yield from (Guarded("loss", None, part, each) for part in each.scalar_losses)

@@ -1,0 +1,136 @@
+"""Holds recorded values until their scans are back, and then follows the flow through them."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from opwatch.plugin import Context, Op, OpCall, Scanner, ScanResults
+from opwatch_plugins.nan_check.flow import Flow, likeliest
+from opwatch_plugins.nan_check.values import COMPUTED, MOVED, Grade, Origin, Trace, Value
+
+SUSPECT_EPOCHS = 100
+MAX_WAITING = 4
+_FAR = 1 << 40
+
+
+class Ledger:
+    def __init__(self, context: Context, strict: bool, max_call_bytes: int) -> None:
+        self.scanner = Scanner(context.slots)
+        self.flow = Flow()
+        self.open: list[Value] = []
+        #: A tag holds for one epoch, usually a step, unless it is made to last.
+        self.epoch, self.lasting = 0, _FAR
+        #: No GPU result is in yet, so any value may be non-finite.
+        self.careful = True
+        #: In a rerun, births keep their op's inputs for the bundle.
+        self.keeps_calls = False
+        #: Under `strict`, the first output that each origin reached.
+        self.outputs: dict[int, Trace] = {}
+        #: Overflows that a division made finite, each with the division.
+        self.hidden: list[tuple[Trace, Value]] = []
+        self._strict = strict
+        self._max_call_bytes = self._call_room = max_call_bytes
+        self._waiting: deque[tuple[list[Value], ScanResults]] = deque()
+
+    def restart(self, keep_calls: bool = False) -> None:
+        """Tensors have changed out of sight, so no tag holds any longer."""
+        self.epoch, self.lasting = self.lasting + 1, self.lasting + _FAR
+        self.careful, self.keeps_calls = True, keep_calls and self._max_call_bytes > 0
+        self._call_room = 2 * self._max_call_bytes
+
+    def close(self) -> None:
+        """Start reading the scans so far. Never waits."""
+        if self.open:
+            values, self.open = self.open, []
+            self._waiting.append((values, self.scanner.collect()))
+
+    def settle(self, wait: bool) -> None:
+        """Follow the flow as far as results are in, or else to the end."""
+        self.close()
+        waiting = self._waiting
+        while waiting and (wait or len(waiting) > MAX_WAITING or waiting[0][1].ready()):
+            values, results = waiting.popleft()
+            for value, tally in results.wait():
+                value.tally = tally
+            self._follow(values)
+
+    def copy_call(self, op: Op) -> OpCall | None:
+        """The op's arguments, with a copy of those that it is about to overwrite."""
+        if _bytes(op.inputs) > self._max_call_bytes:
+            return OpCall(op.name, op.schema.overload, op.args, op.kwargs)  # to be refused
+        written = {id(tensor) for tensor in op.outputs}
+        return _copied(OpCall(op.name, op.schema.overload, op.args, op.kwargs), written)
+
+    def _follow(self, values: list[Value]) -> None:
+        flow, nothing = self.flow, list[Value]()
+        for value in values:
+            if value.tally is not None:
+                self._explain(value)
+            elif not value.scanned:
+                flow.pass_on(value)
+            if value.divisor is not None:
+                self._check_divisor(value)
+            value.parents = nothing
+            if value.call is not None:
+                value.call = None
+
+    def _explain(self, value: Value) -> None:
+        assert value.tally is not None
+        births = self.flow.births
+        before = len(births)
+        self.flow.explain(value, value.tally)
+        value.rule.suspect_until = self.epoch + SUSPECT_EPOCHS
+        if value.until > self.epoch:
+            value.suspect = True
+        if value.call is not None and (new := births[before:]):
+            call = self._keep(value.call)
+            for origin in new:
+                origin.call = call
+        is_output = value.sort in (COMPUTED, MOVED) and value.place is not None
+        if self._strict and is_output and (trace := likeliest(value.traces)):
+            self.outputs.setdefault(trace.origin.order, trace)
+
+    def _check_divisor(self, value: Value) -> None:
+        assert value.divisor is not None
+        trace, value.divisor = likeliest(value.divisor.traces[1:]), None
+        if trace and trace.grade >= Grade.FAMILIAR and _is_overflow(trace.origin):
+            self.hidden.append((trace, value))
+
+    def _keep(self, call: OpCall) -> OpCall | str:
+        tensors = _tensors([call.args, call.kwargs])
+        size = _bytes(tensors)
+        if size > min(self._max_call_bytes, self._call_room):
+            return f"its {size / 2**20:,.1f} MiB would pass the size cap"
+        self._call_room -= size
+        return _copied(call, set(map(id, tensors)), to_host=True)
+
+
+def _is_overflow(origin: Origin) -> bool:
+    return origin.sort is COMPUTED and not (origin.pole or origin.turned or origin.is_written)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _bytes(tensors: list[Tensor]) -> int:
+    stored = [t if (values := Scanner.readable(t)) is None else values for t in tensors]
+    return sum(tensor.numel() * tensor.element_size() for tensor in stored)
+
+
+def _copied(call: OpCall, chosen: set[int], to_host: bool = False) -> OpCall:
+    def copy(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [copy(item) for item in value]
+        if id(value) not in chosen or value.is_meta:
+            return value
+        return value.detach().cpu() if to_host and value.is_cuda else value.detach().clone()
+
+    kwargs = {name: copy(value) for name, value in call.kwargs.items()}
+    return call._replace(args=tuple(copy(call.args)), kwargs=kwargs)
