@@ -78,6 +78,10 @@ class Context:
     def optimizers(self) -> list[Optimizer]:
         return self._tracker.optimizers.all()
 
+    def module_paths(self) -> list[str]:
+        """Of every watched model, without wrappers. The root's is empty."""
+        return self._tracker.models.paths()
+
     def named_parameters(self) -> dict[str, Tensor]:
         """Of every watched model, each once, by a path without wrappers."""
         return self._tracker.models.parameters()

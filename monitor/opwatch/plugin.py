@@ -10,15 +10,22 @@ if TYPE_CHECKING:
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
     from opwatch.batches.rows import Rows as Rows
+    from opwatch.bundle.writer import OpCall as OpCall
+    from opwatch.bundle.writer import save_bundle as save_bundle
     from opwatch.bus.op import Op as Op
     from opwatch.bus.op import Place as Place
     from opwatch.context import Context as Context
+    from opwatch.events.finding import Finding as Finding
     from opwatch.gpu.facts import resident_blocks as resident_blocks
     from opwatch.gpu.kernel import Kernel as Kernel
     from opwatch.gpu.slots import Readout as Readout
     from opwatch.gpu.slots import Slots as Slots
     from opwatch.parquet_parts import ParquetParts as ParquetParts
     from opwatch.plain import plain_tensor as plain_tensor
+    from opwatch.scan.alarm import Alarm as Alarm
+    from opwatch.scan.scanner import Scanner as Scanner
+    from opwatch.scan.scanner import ScanResults as ScanResults
+    from opwatch.scan.tally import Tally as Tally
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
     from opwatch.storage import Quota as Quota
@@ -28,27 +35,34 @@ if TYPE_CHECKING:
     from opwatch.taps.selector import Selector as Selector
 
 _HOMES = {
+    "Alarm": "scan.alarm",
     "Batch": "batches.batch",
     "CheckpointLog": "taps.checkpoints",
     "Context": "context",
+    "Finding": "events.finding",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
     "Op": "bus.op",
+    "OpCall": "bundle.writer",
     "ParquetParts": "parquet_parts",
     "Pass": "steps.passes",
     "Place": "bus.op",
     "Quota": "storage",
     "Readout": "gpu.slots",
     "Rows": "batches.rows",
+    "ScanResults": "scan.scanner",
+    "Scanner": "scan.scanner",
     "Selected": "taps.selected",
     "Selector": "taps.selector",
     "Slots": "gpu.slots",
     "Spool": "storage",
     "Step": "steps.step",
+    "Tally": "scan.tally",
     "plain_tensor": "plain",
-    "raw_stream": "_torch",
     "process_groups": "_torch",
+    "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",
+    "save_bundle": "bundle.writer",
     "stored_values": "_torch",
 }
 

@@ -42,7 +42,7 @@ class Bundle:
         return on_cpu(*self._op, args, kwargs)
 
     def restore_random(self) -> None:
-        """Set the global generators as they were before the model's call, CUDA's if it is in use."""
+        """Set the global generators as they were before the model was called."""
         if self._random is None:
             raise OpwatchError(f"the bundle holds no random state: {self.left_out['random']}")
         version, words, gauss = self._random["python"]

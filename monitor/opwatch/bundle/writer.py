@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from safetensors.torch import save_file
 
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, Packer, Unfit
 from opwatch.events.finding import Finding
+from opwatch.steps.passes import Pass
 from opwatch.steps.rng import RandomState
 
 
@@ -28,8 +28,7 @@ class OpCall(NamedTuple):
 def save_bundle(
     folder: Path,
     finding: Finding,
-    fields: Mapping[str, Any],
-    random: RandomState | None,
+    of_pass: Pass | None,
     call: OpCall | str,
     max_bytes: int,
 ) -> Finding:
@@ -46,11 +45,11 @@ def save_bundle(
         except Unfit as reason:
             left_out[label] = str(reason)
 
-    state = random or RandomState.now()
+    state = of_pass.calls[0].random_before if of_pass and of_pass.calls else RandomState.now()
     add(index, "random", vars(state), "random")
     if not isinstance(call, str):
         add(index, "op", call._asdict(), "op")
-    for key, value in fields.items():
+    for key, value in () if of_pass is None else of_pass.fields.items():
         add(index["batch"], key, value, f"batch:{key}")
 
     folder.mkdir(parents=True)

@@ -53,7 +53,8 @@ class Finding:
     def from_dict(cls, fields: Mapping[str, Any]) -> Finding:
         """From `to_dict`, or from a `nonfinite` event."""
         known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
-        return cls(**known | {"values": [float(value) for value in known.get("values", ())]})
+        known["values"] = [float(value) for value in known.get("values", ())]
+        return cls(**known)
 
     def __str__(self) -> str:
         rows = {

@@ -23,6 +23,10 @@ class Alarm:
             self._cells[device], self._addresses[device] = cell, cell.data_ptr()
         return self._addresses[device]
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return bool(self._cells)
+
     def either(self, other: Alarm) -> Tensor | bool:
         """Whether one of the two is raised: a float32 scalar, if that spares a wait."""
         cells = [*self._cells.values(), *other._cells.values()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
@@ -16,19 +17,19 @@ from opwatch.gpu.kernel import Kernel, import_cupy
 from opwatch.gpu.slots import Readout, Slots
 from opwatch.scan import layout
 from opwatch.scan.alarm import Alarm
-from opwatch.scan.layout import FORMATS, layout_of
+from opwatch.scan.layout import ENTRY_WORDS, FORMATS, MAX_ENTRIES, layout_of
 from opwatch.scan.reference import tally_of
 from opwatch.scan.tally import SLOT_WORDS, Tally
+from opwatch.scan.watchlist import Watchlist
 
 THREADS = 256
 WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
-_ENTRY_WORDS, _MAX_ENTRIES = 5, 96
 _SOURCE = resources.files(__package__).joinpath("nonfinite.cu").read_text(encoding="utf-8")
 _STRIDED = Kernel(_SOURCE, "strided")
-_DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 8, _MAX_ENTRIES)}
+_DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 8, MAX_ENTRIES)}
 # For each number of entries, the smallest kernel that takes them and the words that fill it up.
 _FITTING = {
-    count: (_DENSE[size], [0] * (_ENTRY_WORDS * (size - count)))
+    count: (_DENSE[size], [0] * (ENTRY_WORDS * (size - count)))
     for size in reversed(_DENSE)
     for count in range(1, size + 1)
 }
@@ -39,7 +40,7 @@ _STRIDED_LAYOUT = torch.strided
 Request = tuple[Tensor, Any]
 
 
-class Results:
+class ScanResults:
     """The tallies of one `Scanner.collect()`, on their way to the host."""
 
     def __init__(self, parts: list[tuple[Readout, list[Any], list[int]]]) -> None:
@@ -81,6 +82,7 @@ class Scanner:
     def __init__(self, slots: Callable[[torch.device, int], Slots]) -> None:
         self._slots = slots
         self._lanes: dict[int, _Lane] = {}
+        self._watchlists: dict[Alarm, Watchlist] = defaultdict(Watchlist)
 
     @staticmethod
     def readable(tensor: Tensor) -> Tensor | None:
@@ -101,23 +103,38 @@ class Scanner:
         """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`."""
         self._launch(requests, samples, alarm, keep=True)
 
-    def watch(self, requests: Sequence[tuple[Tensor, int]], alarm: Alarm) -> None:
-        """Only raise `alarm`. Each tensor comes with the `Tally.kinds` that it may hold."""
-        on_gpu = [request for request in requests if request[0].is_cuda]
-        if on_gpu:
-            self._launch(on_gpu, 0, alarm, keep=False)
-        for tensor, tolerated in requests if len(on_gpu) < len(requests) else ():
-            if not (tensor.is_cuda or alarm.on_host) and (tally := tally_of(tensor)):
-                alarm.on_host = bool(tally.kinds & ~tolerated)
+    def watch(self, tensors: Sequence[Tensor], tolerated: Sequence[int], alarm: Alarm) -> None:
+        """Only raise `alarm`, for any tensors. Each may hold the `Tally.kinds` in `tolerated`."""
+        watchlist = self._watchlists[alarm]
+        try:
+            plain = set(map(type, tensors)).issubset(_PLAIN)
+            addresses = watchlist.addresses(tensors, tolerated) if plain else None
+        except RuntimeError:  # some are sparse or nested
+            addresses = None
+        if addresses is None:
+            stored = zip(map(self.readable, tensors), tolerated, strict=True)
+            pairs = [(tensor, kinds) for tensor, kinds in stored if tensor is not None]
+            tensors, tolerated = [t for t, _ in pairs], [kinds for _, kinds in pairs]
+            addresses = watchlist.addresses(tensors, tolerated)
+        for device, positions, entries, tiles in watchlist.launches:
+            entries[::ENTRY_WORDS] = [addresses[at] for at in positions]
+            lane = self._lanes.get(device) or self._open(device)
+            words = [0, alarm.address(device), 0, 0, *entries]
+            self._launch_dense(lane, words, positions, tiles, keep=False)
+        for at in watchlist.others:
+            if tensors[at].is_cuda:
+                self._launch([(tensors[at], tolerated[at])], 0, alarm, keep=False)
+            elif not alarm.on_host and (tally := tally_of(tensors[at])):
+                alarm.on_host = bool(tally.kinds & ~tolerated[at])
 
-    def collect(self) -> Results:
+    def collect(self) -> ScanResults:
         parts = []
         for lane in self._lanes.values():
             with lane.lock:
                 if lane.tokens:
                     parts.append((lane.slots.collect(), lane.tokens, lane.samples))
                     lane.tokens, lane.samples = [], []
-        return Results(parts)
+        return ScanResults(parts)
 
     def count(self, tensors: Sequence[Tensor], samples: int = 0) -> list[Tally | None]:
         """Scan any tensors and wait. Not for a scanner whose results are collected later."""
@@ -145,7 +162,7 @@ class Scanner:
         later: list[Request] = []
         tiles = 0
         for tensor, token in requests:
-            if len(tokens) == _MAX_ENTRIES:
+            if len(tokens) == MAX_ENTRIES:
                 self._launch_dense(lane, words, tokens, tiles, keep)
                 words, tokens, tiles = words[:4], [], 0
             entry, dense, size = layout_of(tensor.dtype, tensor.shape, tensor.stride())

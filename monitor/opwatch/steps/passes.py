@@ -85,7 +85,8 @@ class Pass:
         self.loss: Tensor | None = None
         #: GradScaler's scale, where `loss` still includes it.
         self.loss_factor: Tensor | None = None
-        self.is_scalar = True
+        #: Those of the tensors given to `backward()` that hold one number.
+        self.scalar_losses: list[Tensor] = []
         #: The loop zeroed the gradients of this pass without applying them.
         self.dropped = False
         self.calls: list[RootCall] = []
@@ -97,6 +98,14 @@ class Pass:
     def arguments(self) -> Arguments | None:
         """Those of the first model call."""
         return self.calls[0].arguments if self.calls else None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those of the batch, or if it has none the tensors that the model was called with."""
+        if self.batch is not None and self.batch.fields:
+            return self.batch.fields
+        args, kwargs = self.arguments or ((), {})
+        return dict(tensors_in(dict(enumerate(args)) | kwargs))
 
     def unscaled_loss(self) -> Tensor:
         assert self.loss is not None
@@ -118,7 +127,7 @@ class Pass:
             call.scalar_nodes.clear()
         parts = [part for root in roots if (part := _local(root)) is not None]
         if parts:
-            self.is_scalar = all(part.numel() == 1 for part in parts)
+            self.scalar_losses = [part for part in parts if part.numel() == 1]
             sums = [part.reshape(()) if part.numel() == 1 else part.sum() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
             self.loss_factor = factor

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 class Rerun:
     #: Whether the models' outputs held the whole loss. If not, backward started from zero.
     complete: bool
-    #: Why it may differ from the first run.
-    inexact: list[str]
     #: The scalar outputs that went into the loss, or else every output, each with its pass.
     outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
 
@@ -56,7 +54,6 @@ class Rerunner:
         return None
 
     def inexact(self, step: Step) -> list[str]:
-        """Why running `step` again may not give the same numbers."""
         calls = [call for each in step.passes for call in each.calls]
         drew = any(c.random_after and not c.random_after.same_as(c.random_before) for c in calls)
         reasons = []
@@ -78,7 +75,7 @@ class Rerunner:
             each.model_holds_loss and all(call.arguments is not None for call in each.calls)
             for each in passes
         )
-        rerun = Rerun(complete, self.inexact(step))
+        rerun = Rerun(complete)
         with ExitStack() as undo:
             self._set_aside(undo)
             tracker.snapshot.restore_buffers()

@@ -70,6 +70,11 @@ class Step:
         """Whether optimizers step from gradient hooks, so that no update can be withheld."""
         return self._updates_in_backward
 
+    @property
+    def partly_applied(self) -> bool:
+        """Whether an optimizer has changed the weights in this step."""
+        return self._applied
+
     def skip(self) -> None:
         """Withhold the update, and put buffers and plugin state back. For `before_update`."""
         if self._updates_in_backward:
@@ -105,6 +110,11 @@ class Step:
     @property
     def why_no_rerun(self) -> str | None:
         return self._tracker.rerunner.why_not(self)
+
+    @property
+    def why_inexact(self) -> list[str]:
+        """Why running the step again may not give the same numbers."""
+        return self._tracker.rerunner.inexact(self)
 
     def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
         """Run the model's recorded calls again, eagerly and unseen by the loop.

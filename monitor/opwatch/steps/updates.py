@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -92,6 +93,11 @@ class Updates:
     def without_optimizer(self, step: Step) -> None:
         """The loop may update the weights by hand as soon as backward returns."""
         self._ask_plugins(step)
+        if step._undo or step._rewinding:
+            with self._tracker.bus.paused(), torch.no_grad():
+                for parameter in self._tracker.models.parameters().values():
+                    if parameter.grad is not None:
+                        parameter.grad.zero_()
 
     def forget_failed(self) -> None:
         """The loop has moved on, so an update that is still open ended in an exception."""

@@ -36,7 +36,9 @@ class NanCheckConfig(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.strict and self.mode == "replay":
-            raise ValueError("strict needs mode: every_op, since replay sees no op of a healthy step")
+            raise ValueError(
+                "strict needs mode: every_op, since replay sees no op of a healthy step"
+            )
         if self.end_step is not None and self.end_step <= self.start_step:
             raise ValueError(
                 f"no step is checked from start_step {self.start_step} up to, but not including, "

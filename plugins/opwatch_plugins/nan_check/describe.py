@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally, tensors_in
+from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally
 from opwatch_plugins.nan_check.causes import cause_of, dtype_name
 from opwatch_plugins.nan_check.guard import Damage, Guard
 from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
@@ -33,7 +33,7 @@ class Describer:
         self._context, self._guard = context, guard
 
     def traced(
-        self, trace: Trace, damage: Sequence[Damage], passes: Sequence[Pass]
+        self, trace: Trace, damage: Sequence[Damage], passes: Sequence[Pass], step: int | None
     ) -> tuple[Finding, Pass | None]:
         """`damage` starts with the tensor that `trace` led to, if it led to any."""
         origin, place = trace.origin, trace.origin.place
@@ -52,7 +52,7 @@ class Describer:
             fields |= _place_fields(place) | _named_tensor(place, damage)
             if trace.grade < Grade.FAMILIAR and damage:
                 fields["note"] = "the infinity looked like a mask, but nothing masked it out"
-        step = self._context.step
+        step = self._context.step if step is None else step
         if fields["phase"] == "optimizer":
             step, of_pass = origin.moment.step, None
         elif origin.moment.step < step and fields["phase"] != "input":
@@ -119,12 +119,9 @@ class Describer:
         return next(same, options[0] if len(options) == 1 else None)
 
     def _given(self, of_pass: Pass) -> Iterator[Input]:
-        named = {} if of_pass.batch is None else of_pass.batch.fields
-        tensors = {f"batch:{key}".rstrip(":"): v for key, v in named.items() if torch.is_tensor(v)}
-        if not tensors and of_pass.arguments is not None:
-            args, kwargs = of_pass.arguments
-            found = tensors_in(dict(enumerate(args)) | kwargs)
-            tensors = {f"input:.#{key}": tensor for key, tensor in found}
+        prefix = "batch:" if of_pass.batch is not None and of_pass.batch.fields else "input:.#"
+        fields = of_pass.fields.items()
+        tensors = {f"{prefix}{key}".rstrip(":"): v for key, v in fields if torch.is_tensor(v)}
         tallies = self._guard.count(list(tensors.values()), of_pass.size or 0)
         for (label, tensor), tally in zip(tensors.items(), tallies, strict=True):
             if tally is not None:

@@ -60,7 +60,7 @@ class Flow:
             if trace and (source == NAN or parent is not value.divisor)
         ]
         traces: list[Trace | None] = [None] * 3
-        pure, orders = True, set()
+        pure, orders = True, set[int]()
         for kind in (kind for kind, count in enumerate(tally.counts) if count):
             carried = [
                 (-moved.grade, source if value.rule.takes_masks else 0, moved.rank, moved)
@@ -118,11 +118,15 @@ class Flow:
         if origin.rows_exact or origin.moment.pass_number != value.moment.pass_number:
             return
         shape = tuple(value.shape)
-        in_forward = value.place is not None and value.place.phase == "forward"
-        like_weight = shape in self.weight_shapes or shape[::-1] in self.weight_shapes
-        if like_weight and (not in_forward or value.sort is not COMPUTED):
-            return
         exact = shape[0] == tally.samples
+        if shape in self.weight_shapes or shape[::-1] in self.weight_shapes:
+            # It may be a weight, its gradient or a statistic whose size only happens to fit.
+            place, rule = value.place, value.rule
+            forward = place is not None and place.phase == "forward" and not rule.casts
+            activation = forward or (rule.pointwise and place is origin.place)
+            statistic = len(shape) == 1 and "batch_norm" in rule.base
+            if statistic or not (exact and activation and value.sort is COMPUTED):
+                return
         # Tokens are flattened sample by sample into matrices, and heads into batches of matrices.
         flattened = len(shape) <= 2 or value.rule.base.endswith(("bmm", "softmax"))
         if exact or (flattened and not origin.rows):

@@ -12,7 +12,7 @@ from opwatch.plugin import Alarm, Context, Pass, Scanner, Step, Tally
 from opwatch_plugins.nan_check.values import NEGINF
 
 Role = Literal["loss", "output", "buffer", "param_grad", "param", "state"]
-_MASK = 1 << NEGINF
+_MASK, _ANY = 1 << NEGINF, 0b111
 
 
 class Guarded(NamedTuple):
@@ -41,8 +41,10 @@ class Guard:
 
     def __init__(self, context: Context) -> None:
         self.before_update, self.after_update = Alarm(), Alarm()
-        #: The labels of tensors that were ruined with a warning.
-        self.given_up: set[str] = set()
+        #: The names of parameters and buffers that were ruined with a warning.
+        self.given_up: set[str | None] = set()
+        #: Since the last alarm, some damage has turned out to be deliberate, or old news.
+        self.explained = False
         self._context = context
         self._scanner = Scanner(context.slots)
         self._tolerated: dict[str, int] = {}  # by label, the kinds that it may hold
@@ -62,12 +64,23 @@ class Guard:
         self._tolerated[guarded.label] = self._tolerated.get(guarded.label, 0) | kinds
         self._any_tolerated |= bool(kinds)
 
-    def watch_step(self, passes: Sequence[Pass], optimizers: Sequence[Optimizer]) -> None:
-        """Buffers change only in a pass, so they go with the losses of new passes."""
+    def give_up(self, damage: Damage) -> None:
+        self.tolerate(damage.to, _ANY)
+        self.given_up.add(damage.to.name)
+
+    def clear(self) -> None:
+        self.before_update.clear()
+        self.after_update.clear()
+        self.explained = False
+
+    def watch_step(
+        self, passes: Sequence[Pass], optimizers: Sequence[Optimizer], first: bool
+    ) -> None:
+        """`passes` are those since the step's last check. Without any, no buffer has changed."""
         tensors = [each.tensor for each in losses(passes)]
         tensors += [g for p in self._weights(optimizers) if (g := p.grad) is not None]
         allowed = [0] * len(tensors)
-        if passes:
+        if passes or first:
             buffers = self._context.named_buffers()
             tensors += buffers.values()
             allowed += [self._tolerated.get(f"buffer:{name}", 0) for name in buffers]
@@ -89,10 +102,11 @@ class Guard:
     def count(self, tensors: Sequence[Tensor], samples: int = 0) -> list[Tally | None]:
         return self._scanner.count(tensors, samples)
 
-    def inspect(self, guarded: Sequence[Guarded]) -> list[Damage]:
+    def inspect(self, guarded: Sequence[Guarded], samples: int = 0) -> list[Damage]:
         """Waits for the GPU."""
         found = []
-        for each, tally in zip(guarded, self.count([g.tensor for g in guarded]), strict=True):
+        tallies = self.count([each.tensor for each in guarded], samples)
+        for each, tally in zip(guarded, tallies, strict=True):
             if tally is None or not tally.kinds & ~self._tolerated.get(each.label, 0):
                 continue
             is_mask = each.role == "buffer" and tally.among_zeros and each.tensor.numel() > 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
+from opwatch.plugin import Finding
 from opwatch_plugins.nan_check.config import NanCheckConfig
 
 
@@ -24,14 +25,18 @@ class Scope:
         if (known := self._known.get((op, module, phase))) is None:
             config, names = self._config, _op_names(op)
             chosen = _matches(names, config.ops) and not _matches(names, config.skip_ops)
-            known = self._known[op, module, phase] = chosen and self.includes_module(module, phase)
+            # In an update, the module is known only from the parameter that is ruined.
+            placed = phase == "optimizer" or self._includes_module(module)
+            known = self._known[op, module, phase] = chosen and placed and phase in config.phases
         return known
 
-    def includes_module(self, module: str | None, phase: str) -> bool:
-        config = self._config
-        if phase not in config.phases:
-            return False
-        paths = _with_ancestors(module)
+    def includes_finding(self, finding: Finding) -> bool:
+        if finding.phase == "optimizer":
+            return self._includes_module(finding.module)
+        return self.includes_phase(finding.phase)
+
+    def _includes_module(self, module: str | None) -> bool:
+        config, paths = self._config, _with_ancestors(module)
         return _matches(paths, config.modules) and not _matches(paths, config.skip_modules)
 
     def includes_phase(self, phase: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwatch import hookimpl
 from opwatch.plugin import Alarm, Context, Op, OpCall, Place, Scanner
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.rules import Rule, can_overflow
@@ -55,6 +56,7 @@ class Tracer:
         self._moment = Moment(0, -1, 0, True)
         self._before_writing: dict[Place, tuple[list[list[Value]], OpCall | None]] = {}
 
+    @hookimpl
     def before_write(self, op: Op) -> None:
         """What an op overwrites has to be looked at before it runs."""
         schema = op.schema
@@ -72,6 +74,7 @@ class Tracer:
             if jobs:
                 self._scanner.start(jobs, self._moment.samples)
 
+    @hookimpl
     def on_op(self, op: Op) -> None:
         schema, place = op.schema, op.place
         rule = self._rules.get(schema) or self._learn(op)
@@ -189,7 +192,9 @@ class Tracer:
                 if (value := read(argument, place, jobs)) is not None:
                     shared.append(value)
             elif type(argument) in (list, tuple) and argument:
-                lists.append([read(t, place, jobs) if isinstance(t, Tensor) else None for t in argument])
+                lists.append(
+                    [read(t, place, jobs) if isinstance(t, Tensor) else None for t in argument]
+                )
         if not lists:
             return [shared]
         if not op.schema.per_tensor:
@@ -246,7 +251,9 @@ class Tracer:
             if self._any_output is not None:
                 self._any_output.on_host = True
 
-    def _unscanned(self, place: Place | None, rule: Rule, parents: list[Value], tensor: Tensor) -> Value:
+    def _unscanned(
+        self, place: Place | None, rule: Rule, parents: list[Value], tensor: Tensor
+    ) -> Value:
         value = Value(place, rule, parents, self._moment, self._ledger.epoch, tensor)
         value.sort, value.scanned = MOVED, False
         if parents:
@@ -296,7 +303,8 @@ class Tracer:
             return
         known = self._peek(divisor)
         value.divisor = next(
-            (p for p in value.parents if p is known or (p.place is None and known in p.parents)), None
+            (p for p in value.parents if p is known or (p.place is None and known in p.parents)),
+            None,
         )
         probed = op.place.phase == "backward" and value.dtype is torch.float16
         if probed and not op.schema.writes and (stored := _readable(divisor)) is not None:
@@ -309,8 +317,6 @@ class Tracer:
 
     def _includes(self, place: Place) -> bool:
         assert self._scope is not None
-        if place.phase == "optimizer":  # its module is known only from the parameter that it ruins
-            return self._scope.includes_phase("optimizer")
         return self._scope.includes(place.name, place.module, place.phase)
 
     def _follow_pass(self) -> None:
@@ -336,7 +342,9 @@ def _scalars(arguments: tuple[Any, ...]) -> tuple[int, bool]:
             if math.isfinite(argument):
                 large = True
             else:
-                written |= 1 << (NAN if math.isnan(argument) else POSINF if argument > 0 else NEGINF)
+                written |= 1 << (
+                    NAN if math.isnan(argument) else POSINF if argument > 0 else NEGINF
+                )
     return written, large
 
 

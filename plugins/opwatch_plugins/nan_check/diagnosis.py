@@ -1,0 +1,176 @@
+"""What one rank makes of the damage that it sees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from torch.optim import Optimizer
+
+from opwatch.plugin import Finding, OpCall, Pass, Step
+from opwatch_plugins.nan_check.describe import Describer
+from opwatch_plugins.nan_check.flow import likeliest
+from opwatch_plugins.nan_check.guard import Damage, Guard, Guarded, Role
+from opwatch_plugins.nan_check.ledger import Ledger
+from opwatch_plugins.nan_check.scope import Scope
+from opwatch_plugins.nan_check.tracer import Tracer
+from opwatch_plugins.nan_check.values import (
+    NAN,
+    OUTSIDE,
+    REMOTE,
+    UNCHECKED,
+    Grade,
+    Origin,
+    Trace,
+)
+
+# No float16 gradient survives a scale below this, so an overflow that is still there has no cure.
+LOWEST_SCALE = 2.0**-8
+
+
+class Standing(IntEnum):
+    """Of the ranks' verdicts, the lowest counts."""
+
+    BORN_HERE = 0
+    LEFT_OUT = 1  # born where the config does not look
+    ROUTINE = 2  # a lower loss scale cures it
+    FROM_ANYWHERE = 3  # it may have come through a collective
+    HARMLESS = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    standing: Standing
+    finding: Finding | None = None
+    order: int = 0
+    of_pass: Pass | None = None
+    call: OpCall | str = "an op's inputs are kept only when a step is run again, in mode: replay"
+
+    def noting(self, note: str) -> Verdict:
+        return replace(self, finding=self.finding and with_note(self.finding, note))
+
+
+def with_note(finding: Finding, note: str) -> Finding:
+    return replace(finding, note="; ".join(filter(None, (finding.note, note))) or None)
+
+
+HARMLESS = Verdict(Standing.HARMLESS)
+
+
+class Diagnosis:
+    def __init__(
+        self, guard: Guard, tracer: Tracer, ledger: Ledger, scope: Scope, describer: Describer
+    ) -> None:
+        self._guard, self._tracer, self._ledger = guard, tracer, ledger
+        self._scope, self._describer = scope, describer
+        self._last_order = -1
+
+    def traced(self, damage: Sequence[Damage], passes: Sequence[Pass], scaled: bool) -> Verdict:
+        """The ops were watched. `scaled`: GradScaler is already dealing with an overflow."""
+        if lasting := [each for each in damage if each.is_lasting]:
+            damage = lasting  # the rest follows from that
+        suspects = self._traces(damage)
+        if not suspects:
+            return HARMLESS
+        trace, first = min(suspects, key=lambda suspect: suspect[0].rank)
+        damage = [first, *(each for _, each in suspects if each is not first)]
+        origin = trace.origin
+        if origin.sort is OUTSIDE and origin.place is None:
+            unseen = "no op on the bus wrote the value: a hook, a custom kernel or NumPy did"
+            return self.untraced(damage, passes, None).noting(unseen)
+        verdict = self.of_trace(trace, damage, passes)
+        if scaled and verdict.standing <= Standing.LEFT_OUT and _grows_with_scale(origin):
+            return replace(verdict, standing=Standing.ROUTINE)
+        return verdict
+
+    def of_trace(
+        self,
+        trace: Trace,
+        damage: Sequence[Damage],
+        passes: Sequence[Pass],
+        step: int | None = None,
+    ) -> Verdict:
+        origin = trace.origin
+        finding, of_pass = self._describer.traced(trace, damage, passes, step)
+        given_up = self._guard.given_up
+        inherited = finding.phase == "input" and finding.tensor in given_up
+        if inherited or (given_up and origin.order == self._last_order and damage):
+            self._guard.explained = True
+            return HARMLESS  # it follows from what has been reported
+        if damage:
+            self._last_order = origin.order
+        standing = Standing.BORN_HERE
+        if origin.sort is REMOTE:
+            standing = Standing.FROM_ANYWHERE
+        elif origin.sort is UNCHECKED or not self._scope.includes_finding(finding):
+            standing = Standing.LEFT_OUT
+        verdict = Verdict(standing, finding, origin.order, of_pass)
+        if origin.is_input:
+            return replace(verdict, call="the value is an input, so no op is guilty")
+        return verdict if origin.call is None else replace(verdict, call=origin.call)
+
+    def untraced(
+        self, damage: Sequence[Damage], passes: Sequence[Pass], updated_in: int | None
+    ) -> Verdict:
+        """`updated_in` is the step whose update may have ruined the weights."""
+        if not damage:
+            return HARMLESS
+        of_pass = None
+        if lasting := [each for each in damage if each.is_lasting]:
+            finding = self._describer.ruined(lasting, updated_in)
+        else:
+            finding, of_pass = self._describer.untraced(damage, passes)
+        standing = Standing.FROM_ANYWHERE if finding.phase == "backward" else Standing.BORN_HERE
+        if not self._scope.includes_phase(finding.phase):
+            standing = Standing.LEFT_OUT
+        order = int(finding.phase != "input")
+        return Verdict(standing, finding, order, of_pass, "no op is known; the note says why")
+
+    def rerun(
+        self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
+    ) -> tuple[Verdict, bool]:
+        """The verdict on the step run again, and whether all of the loss was run."""
+        guard = self._guard
+        self._ledger.restart(keep_calls=True)
+        try:
+            with step.rerun(zero_gradient) as rerun:
+                role: Role = "loss" if rerun.complete else "output"
+                outputs = [Guarded(role, None, tensor, each) for each, tensor in rerun.outputs]
+                damage = guard.inspect([*outputs, *guard.buffers(), *guard.gradients(optimizers)])
+                scaled = not zero_gradient and is_scaled(step, damage)
+                return self.traced(damage, step.passes, scaled), rerun.complete
+        finally:
+            self._ledger.restart()
+
+    def _traces(self, damage: Sequence[Damage]) -> list[tuple[Trace, Damage]]:
+        values = [self._tracer.examine(each.to.tensor) for each in damage]
+        self._ledger.settle(wait=True)
+        found = []
+        for each, value in zip(damage, values, strict=True):
+            trace = None if value is None else likeliest(value.traces)
+            if trace is None:
+                continue
+            is_mask = trace.grade <= Grade.LIKELY_MASK
+            if each.to.role == "buffer" and trace.grade <= Grade.GIVEN:
+                self._guard.tolerate(each.to, each.tally.kinds)
+                self._guard.explained = True
+            elif not (is_mask and each.to.role == "output" and each.to.tensor.dim()):
+                found.append((trace, each))
+        return found
+
+
+def is_scaled(step: Step, damage: Sequence[Damage]) -> bool:
+    """Whether this may be GradScaler's search for its scale."""
+    if step.loss_scale is None or any(each.to.role != "param_grad" for each in damage):
+        return False
+    return step.overflowed and float(step.loss_scale) > LOWEST_SCALE
+
+
+def _grows_with_scale(origin: Origin) -> bool:
+    if origin.is_input or origin.place is None or origin.place.phase != "backward":
+        return False
+    if origin.sort is UNCHECKED:
+        return True
+    invalid = origin.kind == NAN and origin.rule.pointwise
+    return not (origin.pole or origin.turned or origin.is_written or invalid)

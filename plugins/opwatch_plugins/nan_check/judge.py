@@ -1,0 +1,227 @@
+"""Brings the ranks to one verdict on a bad step, and acts on it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from opwatch import NonFiniteError
+from opwatch.plugin import Context, Finding, Step
+from opwatch_plugins.nan_check.config import NanCheckConfig
+from opwatch_plugins.nan_check.diagnosis import HARMLESS, Diagnosis, Standing, Verdict, is_scaled
+from opwatch_plugins.nan_check.guard import Damage, Guard
+from opwatch_plugins.nan_check.ledger import Ledger
+from opwatch_plugins.nan_check.reporter import Reporter, is_notable
+
+ARMED_STEPS = 20
+_NO_FAULT = (Standing.ROUTINE, Standing.HARMLESS)
+
+
+@dataclass
+class Replay:
+    """The loop has been asked to run a step again."""
+
+    step: int
+    #: What stands if the second run shows nothing.
+    verdict: Verdict
+    #: How many more checks the step takes to get as far as it had got.
+    checks: int
+    inexact: list[str]
+
+
+class Judge:
+    """Every method that takes a step talks to the other ranks, so all of them must call it."""
+
+    def __init__(
+        self,
+        config: NanCheckConfig,
+        context: Context,
+        guard: Guard,
+        ledger: Ledger,
+        diagnosis: Diagnosis,
+        reporter: Reporter,
+    ) -> None:
+        self._config, self._context, self._guard, self._ledger = config, context, guard, ledger
+        self._diagnosis, self._reporter = diagnosis, reporter
+        self.replay: Replay | None = None
+        self.armed = range(0)
+        self.rerunning = False
+        self.skips_in_a_row = self.warnings_in_a_row = 0
+        #: An update with bad gradients went ahead, so bad weights are no news.
+        self.let_through = False
+
+    def traced(self, step: Step, damage: Sequence[Damage]) -> None:
+        verdict = self._diagnosis.traced(damage, step.passes, is_scaled(step, damage))
+        if self._config.strict and not any(each.is_lasting for each in damage):
+            verdict = self.strict_verdict(step) or verdict
+        if (replay := self.replay) is not None and step.replaying:
+            self.replay = None
+            self._ledger.keeps_calls = False
+            if self._lowest(step, verdict)[0] in _NO_FAULT:
+                verdict = self._after_clean_run(step, verdict, replay.verdict, replay.inexact)
+        self.conclude(step, verdict, damage)
+
+    def untraced(
+        self,
+        step: Step,
+        damage: Sequence[Damage],
+        optimizers: Sequence[Optimizer],
+        updated_in: int | None,
+        checks: int,
+    ) -> None:
+        verdict = self._diagnosis.untraced(damage, step.passes, updated_in)
+        lasting = any(each.is_lasting for each in damage)
+        mine = [bool(damage), lasting, is_scaled(step, damage), step.can_replay, step.why_no_rerun]
+        damaged, ruined, scaled, can_replay, obstacles = zip(*_share(step, mine), strict=True)
+        obstacle = next(filter(None, obstacles), None)
+        if not any(damaged):
+            return
+        if any(ruined):
+            note = "the weights from before are gone, so the step cannot be run again"
+            self.conclude(step, verdict.noting(note) if lasting else HARMLESS, damage)
+            return
+        if all(scaled):
+            if obstacle is not None:
+                return  # an overflow with no cure shows once the scale has fallen far enough
+            probe, _ = self._rerun(step, optimizers, zero_gradient=True)
+            if self._lowest(step, probe)[0] == Standing.HARMLESS:
+                return
+            verdict = probe
+        if self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
+            self.warnings_in_a_row += 1
+        elif self._config.action == "raise" and all(can_replay):
+            self.replay = Replay(step.index, verdict, checks, step.why_inexact)
+            self._ledger.restart(keep_calls=True)
+            step.replay(self.give_up_replay)
+        elif obstacle is not None:
+            self.conclude(
+                step, verdict.noting(f"the step could not be run again: {obstacle}"), damage
+            )
+        else:
+            self._judge_rerun(step, damage, optimizers, verdict)
+
+    def strict_verdict(self, step: Step | None) -> Verdict | None:
+        """The first non-finite output. Under `warn`, the others are logged here."""
+        self._ledger.settle(wait=True)
+        traces, self._ledger.outputs = list(self._ledger.outputs.values()), {}
+        passes = [*(step.passes if step else ()), self._context.current_pass]
+        shown = traces[: 20 if self._config.action == "warn" else 1]
+        verdicts = [self._diagnosis.of_trace(trace, [], passes) for trace in shown]
+        verdicts = [each for each in verdicts if each.finding is not None]
+        for other in verdicts[1:]:
+            self._reporter.report(other, "warn", bundle=False)
+        return next(iter(verdicts), None)
+
+    def conclude(self, step: Step | None, verdict: Verdict, damage: Sequence[Damage]) -> None:
+        """Without a step, the other ranks are not asked and nothing can be skipped."""
+        lasting = step is None or any(each.is_lasting for each in damage)
+        standing, rank, lasting, unsure = self._lowest(step, verdict, lasting)
+        if standing in _NO_FAULT:
+            if self._guard.given_up:  # the weights that were ruined have ruined more
+                self._give_up(damage)
+            return
+        action, note = self._action(step, standing, lasting)
+        finding = None
+        if rank == self._context.rank:
+            if unsure:
+                verdict = verdict.noting("the ranks share the value, so it may be another's")
+            finding = self._reporter.report(verdict.noting(note), action)
+        if action == "raise":
+            texts = _share(step, finding and finding.to_dict())
+            raise NonFiniteError(finding or Finding.from_dict(next(filter(None, texts))))
+        if action == "skip" and step is not None:
+            self.skips_in_a_row += 1
+            step.skip()
+        else:
+            self.warnings_in_a_row += 1
+            self.let_through = not lasting
+            self._give_up(damage)
+
+    def give_up_replay(self, raising: bool = True) -> None:
+        replay, self.replay = self.replay, None
+        self._ledger.restart()
+        if replay is not None and replay.verdict.finding is not None:
+            verdict = replay.verdict.noting("the loop ended before it had run the step again")
+            finding = self._reporter.report(verdict, "raise")
+            if raising:
+                raise NonFiniteError(finding)
+
+    def _judge_rerun(
+        self, step: Step, damage: Sequence[Damage], optimizers: Sequence[Optimizer], first: Verdict
+    ) -> None:
+        verdict, complete = self._rerun(step, optimizers, zero_gradient=False)
+        if self._lowest(step, verdict)[0] in _NO_FAULT:
+            verdict = self._after_clean_run(step, verdict, first, step.why_inexact, complete)
+        elif verdict.finding is not None and first.finding is not None:
+            seen = first.finding.damage  # what the loop's own run ruined
+            verdict = replace(verdict, finding=replace(verdict.finding, damage=seen))
+        self.conclude(step, verdict, damage)
+
+    def _after_clean_run(
+        self, step: Step, second: Verdict, first: Verdict, inexact: list[str], complete: bool = True
+    ) -> Verdict:
+        if any(_share(step, bool(first.finding and first.finding.op))):
+            return first  # from a run without the loss scale
+        # The second run may have shown a mask, or a value that has been reported already.
+        explained = second.standing == Standing.ROUTINE or self._guard.explained
+        if any(_share(step, explained)):
+            return second
+        if not complete:
+            return first.noting(
+                "the model's output does not hold the loss, so only the model could be run again, "
+                "and it was clean; action: raise with batches(), or mode: every_op, covers the rest"
+            )
+        self.armed = range(step.index + 1, step.index + 1 + ARMED_STEPS)
+        why = (
+            f"which proves little: {', and '.join(inexact)}"
+            if inexact
+            else "though it was exact, so a hardware fault is likely, or state that a rewind misses"
+        )
+        return first.noting(
+            f"run again, the step came out clean, {why}; every op is checked for the next "
+            f"{ARMED_STEPS} steps"
+        )
+
+    def _rerun(
+        self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
+    ) -> tuple[Verdict, bool]:
+        self.rerunning = True
+        try:
+            return self._diagnosis.rerun(step, optimizers, zero_gradient)
+        finally:
+            self.rerunning = False
+
+    def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
+        action = self._config.action
+        if standing == Standing.LEFT_OUT:
+            return "warn", "the config leaves this out of the check, so it is only a warning"
+        if action != "skip":
+            return action, ""
+        if lasting or step is None:
+            return "raise", "the value is already stored, so skipping the step would not help"
+        if self.skips_in_a_row >= self._config.max_skips:
+            return "raise", f"{self.skips_in_a_row} steps in a row were skipped before (max_skips)"
+        return "skip", "an earlier optimizer's update stays" if step.partly_applied else ""
+
+    def _give_up(self, damage: Sequence[Damage]) -> None:
+        """What stays bad would otherwise raise the alarm at every step."""
+        for each in damage:
+            if each.to.role in ("buffer", "param", "state"):
+                self._guard.give_up(each)
+
+    def _lowest(
+        self, step: Step | None, verdict: Verdict, lasting: bool = False
+    ) -> tuple[int, int, bool, bool]:
+        """The standing that counts, its rank, any rank's `lasting`, and whether it is a guess."""
+        all_ranks = _share(step, [verdict.standing, verdict.order, self._context.rank, lasting])
+        standing, _, rank, _ = min(all_ranks)
+        unsure = standing == Standing.FROM_ANYWHERE and len(all_ranks) > 1
+        return standing, rank, any(each[-1] for each in all_ranks), unsure
+
+
+def _share(step: Step | None, value: Any) -> list[Any]:
+    return [value] if step is None else [json.loads(t) for t in step.share(json.dumps(value))]

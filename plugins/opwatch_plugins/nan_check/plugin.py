@@ -1,0 +1,235 @@
+"""The hooks: what is checked when."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opwatch import ConfigError, hookimpl
+from opwatch.plugin import Context, Step
+from opwatch_plugins.nan_check.advisories import Advisories
+from opwatch_plugins.nan_check.config import NanCheckConfig
+from opwatch_plugins.nan_check.describe import Describer
+from opwatch_plugins.nan_check.diagnosis import Diagnosis
+from opwatch_plugins.nan_check.guard import Damage, Guard
+from opwatch_plugins.nan_check.judge import Judge
+from opwatch_plugins.nan_check.ledger import Ledger
+from opwatch_plugins.nan_check.reporter import Reporter
+from opwatch_plugins.nan_check.scope import Scope
+from opwatch_plugins.nan_check.tracer import Tracer
+
+THOROUGH_EVERY = 100  # steps between checks of optimizer state and frozen parameters
+
+
+class NanCheck:
+    """Finds the op in which a NaN or an infinity that does damage was born."""
+
+    Config = NanCheckConfig
+
+    def __init__(self, config: NanCheckConfig, context: Context) -> None:
+        self._config, self._context = config, context
+        max_bytes = int(config.bundle_mb * 2**20)
+        scope = self._scope = Scope(config)
+        guard = self._guard = Guard(context)
+        ledger = self._ledger = Ledger(context, config.strict, max_bytes)
+        any_output = guard.before_update if config.strict else None
+        self._tracer = Tracer(context, scope, ledger, any_output, guard.after_update)
+        diagnosis = Diagnosis(guard, self._tracer, ledger, scope, Describer(context, guard))
+        reporter = Reporter(context, max_bytes)
+        self._diagnosis = diagnosis
+        self._judge = Judge(config, context, guard, ledger, diagnosis, reporter)
+        self._advisories = Advisories(guard, ledger, diagnosis, reporter)
+
+        self._steps = self._checks = self._passes = 0  # the last two count within a step
+        self._updating: list[Optimizer] = []
+        self._in_step = self._alarmed = False
+        self._updated_in: int | None = None
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        context.want_ops(self._traces, views=False)
+        context.want_rewinds(config.mode == "replay" or config.action == "skip")
+        # The tracer's own methods, since a call in between would cost every op.
+        self.on_op, self.before_write = self._tracer.on_op, self._tracer.before_write
+
+    @hookimpl
+    def on_start(self) -> None:
+        self._hook_optimizers()
+
+    @hookimpl
+    def on_step_begin(self, step: Step) -> None:
+        self._in_step, self._alarmed = True, False
+        self._checks = self._passes = 0
+        self._updating = []
+        if self._config.covers(step.index) and self._is_thorough(early=True):
+            self._guard.meet()
+            shapes = {tuple(p.shape) for p in self._context.named_parameters().values()}
+            self._ledger.flow.weight_shapes = shapes
+
+    @hookimpl
+    def before_update(self, step: Step) -> None:
+        config, guard, ledger = self._config, self._guard, self._ledger
+        if not config.covers(step.index):
+            return
+        if config.action == "skip" and step.updates_in_backward:
+            raise ConfigError(
+                f"{self._context.name}: action: skip cannot work with an optimizer that updates "
+                "during backward, since some weights have changed before a bad gradient shows"
+            )
+        optimizers = self._optimizers_to_check(step)
+        self._checks += 1
+        if step.optimizer is not None and step.optimizer not in self._updating:
+            self._updating.append(step.optimizer)
+            if step.optimizer not in self._hooks:
+                self._hook_optimizers()
+        guard.watch_step(step.passes[self._passes :], optimizers, first=self._checks == 1)
+        self._passes = len(step.passes)
+        if step.optimizer is None:  # the loop updates by hand, at a time of its own
+            guard.watch_update([], thorough=False)
+        ledger.settle(wait=False)
+        flag = guard.before_update.either(guard.after_update)
+        step.check(flag, partial(self._decide, step, optimizers))
+
+    @hookimpl
+    def on_evaluation(self, outputs: list[Tensor]) -> None:
+        if self._config.covers(self._context.step):
+            passes = [self._context.current_pass]
+            self._advisories.evaluation(outputs, passes, self._traces(self._context.step))
+            if self._config.strict and not self._in_step:
+                self._advisories.warn(self._judge.strict_verdict(None), "during evaluation")
+            if not self._in_step:
+                self._ledger.epoch += 1
+
+    @hookimpl
+    def on_step_end(self, step: Step) -> None:
+        self._in_step = False
+        if not self._config.covers(step.index):
+            return
+        judge, ledger, traced = self._judge, self._ledger, self._traces(step.index)
+        try:
+            if judge.replay is not None and step.replaying:
+                judge.traced(step, [])  # it never got as far as the first time
+            self._alarmed |= self._advisories.dropped_losses(step, traced)
+            self._check_weights(step, traced)
+        finally:
+            self._advisories.step_ended(step.index, healthy=not self._alarmed)
+            if not self._alarmed:
+                judge.skips_in_a_row = judge.warnings_in_a_row = 0
+            if traced and self._is_thorough(early=True):
+                named = self._context.named_parameters() | self._context.named_buffers()
+                self._tracer.trust(list(named.values()))
+            ledger.epoch += 1
+            if not traced or (self._alarmed and step.skipped):
+                ledger.restart()
+            if self._steps == 0 and self._scope.is_narrowed:
+                self._warn_of_globs()
+            self._steps += 1
+            self._updating = []
+
+    @hookimpl
+    def on_close(self, error: BaseException | None) -> None:
+        for handle in self._hooks.values():
+            handle.remove()
+        self._judge.give_up_replay(raising=error is None)
+        if error is None:
+            if self._steps:
+                self._check_alone()
+            if self._config.strict and (verdict := self._judge.strict_verdict(None)):
+                self._judge.conclude(None, verdict, [])
+            self._ledger.settle(wait=True)
+            self._advisories.step_ended(self._context.step, healthy=not self._in_step)
+
+    def _traces(self, step: int) -> bool:
+        judge = self._judge
+        again = judge.rerunning or (judge.replay is not None and judge.replay.step == step)
+        chosen = self._config.mode == "every_op" or again or step in judge.armed
+        return chosen and self._config.covers(step)
+
+    def _is_thorough(self, early: bool = False) -> bool:
+        """Early on, models and optimizers are still being found."""
+        return (early and self._steps < 2) or self._steps % THOROUGH_EVERY == 0
+
+    def _optimizers_to_check(self, step: Step) -> list[Optimizer]:
+        if step.optimizer is None:
+            return []
+        if self._config.action != "skip" or step.loss_scale is not None or self._checks:
+            return [step.optimizer]
+        # After the first update it would be too late to skip for a later optimizer's gradients.
+        return list(dict.fromkeys([step.optimizer, *self._context.optimizers]))
+
+    def _decide(self, step: Step, optimizers: list[Optimizer], alarmed: bool) -> None:
+        guard, judge, traced = self._guard, self._judge, self._traces(step.index)
+        replay = judge.replay if step.replaying else None
+        if not alarmed and (replay is None or self._checks < replay.checks):
+            if self._ledger.careful and traced:
+                self._ledger.settle(wait=True)  # the scans came before the flag, so they are in
+                self._ledger.careful = False
+            return
+        updated_in = self._updated_in if guard.after_update.is_raised() else None
+        self._alarmed = True
+        self._advisories.troubled.add(step.index)
+        guard.clear()
+        damage = [*self._bad_weights(), *guard.inspect(guard.of_step(step, optimizers))]
+        if traced:
+            judge.traced(step, damage)
+        else:
+            judge.untraced(step, damage, optimizers, updated_in, self._checks)
+
+    def _bad_weights(self) -> list[Damage]:
+        guard = self._guard
+        damage = guard.inspect([*guard.parameters(), *guard.state()])
+        if damage and self._updated_in is not None:
+            self._advisories.troubled.add(self._updated_in)
+        known, self._judge.let_through = self._judge.let_through, False
+        for each in damage if known else ():
+            guard.give_up(each)
+        return [] if known else damage
+
+    def _check_weights(self, step: Step, traced: bool) -> None:
+        """On a GPU the answer is read with the next step's, which saves a wait."""
+        guard = self._guard
+        if not self._updating:
+            return
+        if self._alarmed and step.skipped and self._config.action == "skip":
+            stuck = guard.inspect(guard.buffers())  # they were bad before the step began
+            step.check(bool(stuck), lambda bad: self._ruined(None, stuck, traced) if bad else None)
+        self._updated_in = step.index
+        if self._is_thorough() or not traced or self._scope.is_narrowed:
+            guard.watch_update(self._updating, self._is_thorough())
+        if self._judge.let_through or not guard.after_update.is_on_gpu:
+            step.check(guard.after_update.is_raised(), partial(self._after_update, step, traced))
+        self._ledger.close()
+
+    def _after_update(self, step: Step, traced: bool, alarmed: bool) -> None:
+        if alarmed:
+            self._alarmed = True
+            self._guard.after_update.clear()
+            self._ruined(step, self._bad_weights(), traced)
+        self._judge.let_through = False
+
+    def _ruined(self, step: Step | None, damage: list[Damage], traced: bool) -> None:
+        if traced:
+            verdict = self._diagnosis.traced(damage, [], scaled=False)
+        else:
+            verdict = self._diagnosis.untraced(damage, [], self._updated_in)
+        self._judge.conclude(step, verdict, damage)
+
+    def _check_alone(self, optimizer: Optimizer | None = None) -> None:
+        """Before weights or state are saved, which one rank may do by itself."""
+        last = self._updated_in
+        due = self._config.covers(self._context.step) or last == self._context.step - 1
+        if due and (damage := self._bad_weights()):
+            self._guard.after_update.clear()
+            self._ruined(None, damage, last is not None and self._traces(last))
+
+    def _hook_optimizers(self) -> None:
+        for optimizer in self._context.optimizers:
+            if optimizer not in self._hooks:
+                self._hooks[optimizer] = optimizer.register_state_dict_pre_hook(self._check_alone)
+
+    def _warn_of_globs(self) -> None:
+        for option, glob in self._scope.unmatched(self._context.module_paths()):
+            message = f"{option}: {glob!r} has matched nothing in the first step"
+            self._context.log.warning("selector_unmatched", selector=glob, message=message)
