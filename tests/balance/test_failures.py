@@ -130,6 +130,22 @@ def test_a_rank_that_leaves_ends_the_others(how, with_ddp, message):
         assert results[1] == "ValueError: mine"
 
 
+def lose_the_store(rank, world, how, with_ddp):
+    store = dist.TCPStore("127.0.0.1", 0, None, True) if rank == 1 else None
+    dist.broadcast(port := torch.tensor(store.port if store else 0), 1)
+    dist.barrier()
+    dist.destroy_process_group()
+    store = store or dist.TCPStore("127.0.0.1", int(port))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    return leave_early(rank, world, how, with_ddp)
+
+
+@pytest.mark.parametrize(("how", "with_ddp"), [("die", True), ("freeze", True), ("freeze", False)])
+def test_losing_the_rank_that_hosts_the_store_ends_the_others(how, with_ddp):
+    results = run_ranks(2, lose_the_store, how, with_ddp, may_die=[1], seconds=60)
+    assert results[0].startswith("OpwatchError: balance: the process that hosts"), results
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("how", "message"), [("break", "broke out"), ("die", "died")])
 def test_a_rank_that_leaves_frees_the_others_from_nccl(how, message):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from opwatch import OpwatchError
 from opwatch.plugin import Context, process_groups
-from opwatch_plugins.balance.attendance import Attendance
+from opwatch_plugins.balance.attendance import STORE_GONE, Attendance
 from opwatch_plugins.balance.severing import sever, uses_nccl
 
 _FIRST_TABLE = 1 << 16  # bytes for the announcements of all ranks; it grows when they need more
@@ -33,7 +33,7 @@ class Link:
         self._uses_nccl = uses_nccl(context.data_group)
         self.rank, self.size = self._group.rank(), self._group.size()
         self.names = dist.get_process_group_ranks(self._group)  # as the user knows the ranks
-        self.attendance = Attendance(self._group)
+        self.attendance = Attendance(self._group, timeout / 16)
         self.failure: str | None = None
         self._capacity = max(_FIRST_TABLE // self.size, _PREFIX)
         self._roll_call = min(1.0, timeout / 4)
@@ -80,7 +80,8 @@ class Link:
         self.attendance.answer_roll_call()
         sever([self._group])  # the others that wait in it now fail
         time.sleep(self._roll_call)
-        absent = self.attendance.absent()
+        if (absent := self.attendance.absent()) is None:
+            return STORE_GONE
         if (departure := self.attendance.departure(loop)) and departure.rank in absent:
             return left_early(departure.rank)
         if (dead := self.attendance.dead()) is not None:

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 
 from opwatch.plugin import Context, process_groups
+from opwatch_plugins.balance.attendance import STORE_GONE
 from opwatch_plugins.balance.link import Link, left_early
 from opwatch_plugins.balance.severing import sever
 
@@ -62,7 +63,7 @@ class Watchdog:
 
     def _judge(self, position: Position, store_is_gone: bool) -> str | None:
         if store_is_gone:
-            return "balance: the process that hosts the job's store, usually rank 0, died."
+            return STORE_GONE
         if (dead := self._attendance.dead()) is not None:
             return f"balance: rank {dead} died, or is frozen or cut off: it gives no sign of life."
         departure = self._attendance.departure(position.loop)
