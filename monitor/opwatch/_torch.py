@@ -26,6 +26,9 @@ no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 # A context in which `torch.func` transforms do not wrap new tensors.
 no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 
+# How many dispatch modes see this thread's ops now.
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 FakeTensor = torch._subclasses.FakeTensor
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl

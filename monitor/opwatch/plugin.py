@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opwatch._torch import dispatch_modes as dispatch_modes
     from opwatch._torch import process_groups as process_groups
     from opwatch._torch import raw_stream as raw_stream
     from opwatch._torch import stored_values as stored_values
@@ -58,6 +59,7 @@ _HOMES = {
     "Spool": "storage",
     "Step": "steps.step",
     "Tally": "scan.tally",
+    "dispatch_modes": "_torch",
     "plain_tensor": "plain",
     "process_groups": "_torch",
     "raw_stream": "_torch",

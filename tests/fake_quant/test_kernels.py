@@ -108,3 +108,30 @@ def test_the_current_stream_is_used():
     with torch.cuda.stream(side):
         torch.cuda._sleep(50_000_000)
         assert FakeQuantizer()(x.add_(2)).min().item() == 2
+
+
+def test_streams_that_observe_at_once_keep_their_scales_apart():
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    x, scales = torch.ones(1 << 24, device="cuda"), []
+    torch.cuda.synchronize()
+    for peak in range(41, 1, -1):
+        with torch.cuda.stream(streams[peak % 2]):
+            values, quantizer = x.clone(), FakeQuantizer()
+            values[peak * 400_000 :][:1].fill_(peak)
+            quantizer(values)
+            scales.append(quantizer.scale)
+    torch.cuda.synchronize()
+    assert torch.stack(scales).tolist() == list(range(41, 1, -1))
+
+
+def test_a_cuda_graph_updates_the_observer_at_each_replay():
+    captured, eager = (FakeQuantizer(observer="moving_average_abs_max") for _ in range(2))
+    x, graph = seeded(64, 64).cuda(), torch.cuda.CUDAGraph()
+    for quantizer in (captured, eager):
+        quantizer(x[0, :7]), quantizer(x)  # a capture cannot load kernels
+    with torch.cuda.graph(graph):
+        out = captured(x)
+    for factor in (3, 0.1):
+        x.mul_(factor)
+        graph.replay()
+        assert_same_bits(out, eager(x))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -44,28 +43,34 @@ class Parameters:
         self._taps: list[Tap] = []
         self._frames: list[_Frame] = []
         self._wanted: dict[tuple[int, str], tuple[str, list[Tap]]] = {}
+        self._attributes: set[str] = set()  # the last words of the wanted paths
         self._matched: list[Tap] = []
+        self._original = nn.Module.__getattr__
         self._generation: int | None = None
 
-    @contextmanager
-    def replacing(self, taps: list[Tap]) -> Iterator[None]:
-        original = nn.Module.__getattr__
+    def replace(self, taps: list[Tap]) -> None:
+        """Let `taps` change parameters from now on. With none, `nn.Module` is as it was."""
+        # Patching empties Python's caches for every module class, so it is not done at each step.
+        if taps and not self._taps:
+            self._original = nn.Module.__getattr__
+            nn.Module.__getattr__ = self._replacement()  # type: ignore[method-assign, assignment]
+        elif self._taps and not taps:
+            nn.Module.__getattr__ = self._original  # type: ignore[method-assign]
+        if taps and taps != self._matched:
+            self._matched, self._generation = taps, None
+        self._taps = taps
+
+    def _replacement(self) -> Callable[[nn.Module, str], Any]:
+        original, calls, models = self._original, self._tracker.calls, self._tracker.models
 
         def __getattr__(module: nn.Module, name: str) -> Any:
             value = original(module, name)
-            if isinstance(value, nn.Parameter) and not self._tracker.calls.idle:
-                return self._read(module, name, value)
-            return value
+            unwanted = self._generation == models.generation and name not in self._attributes
+            if unwanted or calls.idle or not isinstance(value, nn.Parameter):
+                return value
+            return self._read(module, name, value)
 
-        if taps != self._matched:
-            self._matched, self._generation = taps, None
-        self._taps = taps
-        nn.Module.__getattr__ = __getattr__  # type: ignore[method-assign]
-        try:
-            yield
-        finally:
-            nn.Module.__getattr__ = original  # type: ignore[method-assign]
-            self._taps = []
+        return __getattr__
 
     def invoke(
         self, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
@@ -119,3 +124,4 @@ class Parameters:
         for name, paths in places.items():
             if taps := [t for t in self._taps if any(map(t.selector.matches, paths.values()))]:
                 self._wanted |= dict.fromkeys(paths, (name_of("param", name), taps))
+        self._attributes = {attribute for _, attribute in self._wanted}

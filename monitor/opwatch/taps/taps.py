@@ -61,11 +61,11 @@ class Taps:
         self.need_modules = changes or any(tap.selector.glob != ROOT for tap in on_modules)
         self.listeners = [Listener(self._on_op)] if watching["op"] else []
         self._tracker.calls.interceptor = self if changes or on_modules else None
-        if changing["param"]:
-            self._until_next_step.enter_context(self._parameters.replacing(changing["param"]))
+        self._parameters.replace(changing["param"])
 
     def close(self) -> None:
         self._until_next_step.close()
+        self._parameters.replace([])
 
     @contextmanager
     def rerunning(self) -> Iterator[None]:

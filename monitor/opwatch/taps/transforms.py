@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opwatch.batches.nesting import dotted
@@ -14,7 +15,7 @@ from opwatch.bus.dispatch import Bus
 from opwatch.errors import OpwatchError
 from opwatch.structure import map_tensors, tensors_in
 from opwatch.taps.numbering import Call
-from opwatch.taps.selected import Selected, Tap, parts
+from opwatch.taps.selected import Selected, Tap, name_of, parts
 
 KINDS = ("module", "input", "param", "grad")
 
@@ -45,11 +46,18 @@ def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) 
 
 def change_parts(taps: Iterable[Tap], path: str, value: Any, call: Call, bus: Bus) -> Any:
     for tap in taps:
-        changed = {
-            key: change(tap, name, key, tensor, call, bus)
-            for key, name, tensor in _tensors(tap, path, value)
-        }
-        value = map_tensors(value, changed.get)
+        # Most modules take one tensor and give one, and the general walk is slow.
+        whole = tap.selector.pick is None
+        if whole and isinstance(value, Tensor):
+            value = change(tap, name_of(tap.selector.kind, path), "", value, call, bus)
+        elif whole and type(value) is dict and len(value) == 1 and torch.is_tensor(value.get(0)):
+            value = {0: change(tap, name_of(tap.selector.kind, path), "0", value[0], call, bus)}
+        else:
+            changed = {
+                key: change(tap, name, key, tensor, call, bus)
+                for key, name, tensor in _tensors(tap, path, value)
+            }
+            value = map_tensors(value, changed.get)
     return value
 
 

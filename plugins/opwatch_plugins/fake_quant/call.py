@@ -109,12 +109,14 @@ class Call:
             return self.scales, None
         if tiling.grouped and (state is None or scheme.observer == "abs_max") and not self.share:
             return None, state
+        if self.share is None:
+            self.scales = backend.measure_and_observe(x, tiling, state, scheme)
+            return self.scales, None
         if tiling.elements:
             peaks = backend.measure(x, tiling)
         else:
             peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
-        if self.share:
-            self.share(peaks)
+        self.share(peaks)
         self.scales = backend.observe(peaks, state, scheme)
         return self.scales, None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from opwatch.plugin import Selector
@@ -27,11 +29,11 @@ class Rule(Scheme):
             fault = f"a dynamic scale has no history, so it cannot use {self.observer}"
         return fault and f"the rule for {self.select}: {fault}"
 
-    @property
+    @cached_property
     def is_weight(self) -> bool:
         return bool(self.select.kind == "param")
 
-    @property
+    @cached_property
     def stateless(self) -> bool:
         """Whether nothing is kept between calls. An activation's groups are its batch's alone."""
         grouped = self.group_size is not None and not self.blocked and self.observer == "abs_max"

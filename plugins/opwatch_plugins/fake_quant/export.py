@@ -47,10 +47,10 @@ class Export:
             raise OpwatchError(f"cannot export {name}: it holds a NaN or an infinity")
         if not weight.numel():
             return
-        scheme = scheme.model_copy(update={"dequantize": False})
+        scheme = scheme.changed(dequantize=False)
         weight = prepared(weight.contiguous(), scheme)
         if state is None:
-            call = Call(scheme.model_copy(update={"observer": "abs_max"}), Source.OBSERVER)
+            call = Call(scheme.changed(observer="abs_max"), Source.OBSERVER)
         else:
             call = Call(scheme, Source.FROZEN, state)
         self._tensors[f"{name}/levels"] = call.run(weight).to(_level_dtype(scheme))

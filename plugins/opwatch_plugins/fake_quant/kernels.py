@@ -1,4 +1,4 @@
-"""Launches the CUDA kernels. The three functions here do what their namesakes in `reference` do."""
+"""Launches the CUDA kernels. The public functions do what their namesakes in `reference` do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Kernel
+from opwatch.plugin import Kernel, raw_stream
 from opwatch_plugins.fake_quant.scheme import Scheme, Tiling
 
 THREADS = 256
@@ -21,9 +21,9 @@ COLUMN_BLOCKS = 16384
 STACK_ROWS = 16  # of four elements each: as much as fits a thread's registers
 
 _QUANTIZE = files(__package__).joinpath("quantize.cu").read_text(encoding="utf-8")
-_OBSERVE = files(__package__).joinpath("observe.cu").read_text(encoding="utf-8")
-_observe, _observe_range = Kernel(_OBSERVE, "observe"), Kernel(_OBSERVE, "observe_range")
-_OBSERVERS = {"abs_max": 0, "range_abs_max": 1, "moving_average_abs_max": 2, "ema_abs_max": 3}
+_WINDOW = files(__package__).joinpath("window.cu").read_text(encoding="utf-8")
+_observe, _observe_range = Kernel(_QUANTIZE, "observe"), Kernel(_WINDOW, "observe_range")
+_OBSERVERS = {"abs_max": 0, "moving_average_abs_max": 1, "ema_abs_max": 2}
 _DTYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 
 
@@ -56,23 +56,41 @@ class _Walk(NamedTuple):
 
 
 def measure(x: Tensor, tiling: Tiling) -> Tensor:
-    peaks = torch.zeros(tiling.scales, dtype=torch.int32, device=x.device)
+    peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
     address, size = x.data_ptr(), x.element_size()
-    for kernel, walk in _measuring(tiling, _widest_pack(x), x.dtype):
-        job = (address + walk.start * size, 0, 0, 0, peaks.data_ptr(), 0, 0, 0, 0, *walk.words)
+    for kernel, walk in _measuring(tiling, address % 16 == 0, x.dtype):
+        job = (address + walk.start * size, 0, 0, 0, peaks.data_ptr(), *(0,) * 6, *walk.words)
         kernel.launch(x.get_device(), walk.blocks, THREADS, job)
     return peaks
 
 
 def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
     count, device = peaks.numel(), peaks.get_device()
-    words = (peaks.data_ptr(), _address(state), count)
+    words = (peaks.data_ptr(), 0 if state is None else state.data_ptr(), count)
     if state is not None and scheme.observer == "range_abs_max":
         _observe_range.launch(device, _ceil(count * 32, THREADS), THREADS, (*words, scheme.window))
     else:
-        options = (_OBSERVERS[scheme.observer], _double_word(scheme.rate))
+        options = _observer_words(scheme.observer, scheme.rate)
         _observe.launch(device, _ceil(count, THREADS), THREADS, (*words, *options))
     return peaks.view(torch.float32)
+
+
+def measure_and_observe(x: Tensor, tiling: Tiling, state: Tensor | None, scheme: Scheme) -> Tensor:
+    """One launch in place of three for a single scale, where the host's time counts most."""
+    address, device = x.data_ptr(), x.get_device()
+    launches = _measuring(tiling, address % 16 == 0, x.dtype)
+    kernel, walk = launches[0]
+    single = len(launches) == 1 and walk.layout == "TENSOR" and scheme.observer in _OBSERVERS
+    # A CUDA graph may be replayed on any stream, so it cannot borrow one's words.
+    if not single or torch.cuda.is_current_stream_capturing():
+        return observe(measure(x, tiling), state, scheme)
+    scale = x.new_empty(1, dtype=torch.float32)
+    words = _zeroed_words(device, raw_stream(device))
+    pointers = (scale.data_ptr(), words.data_ptr(), 0 if state is None else state.data_ptr(), 0)
+    options = _observer_words(scheme.observer, scheme.rate)
+    job = (address, 0, 0, *pointers, 0, 0, *options, *walk.words)
+    kernel.launch(device, walk.blocks, THREADS, job)
+    return scale
 
 
 def quantize(
@@ -86,41 +104,49 @@ def quantize(
     unclipped: Tensor | None = None,
     tally: Tensor | None = None,
 ) -> None:
-    pack, size = _widest_pack(x), x.element_size()
-    own = scales is None or scheme.blocked
-    if own and not _fits_one_pass(tiling, pack):
+    address, size = x.data_ptr(), x.element_size()
+    aligned, own = address % 16 == 0, scales is None or scheme.blocked
+    if own and not _fits_one_pass(tiling, _widest_pack(aligned, x.dtype)):
         scales, own = observe(measure(x, tiling), state, scheme), False
     output = "NOTHING" if out is None else "VALUES" if scheme.dequantize else "LEVELS"
-    extras = (output, unclipped is not None, tally is not None)
+    extras = (own, output, unclipped is not None, tally is not None)
     for kernel, walk in _quantizing(
-        tiling, pack, x.dtype, scheme.format, scheme.rounding, own, *extras
+        tiling, aligned, x.dtype, scheme.format, scheme.rounding, *extras
     ):
         job = (
-            x.data_ptr() + walk.start * size,
-            _address(out) + walk.start * size,
-            _address(unclipped) + walk.start,
-            _address(scales),
+            address + walk.start * size,
+            0 if out is None else out.data_ptr() + walk.start * size,
+            0 if unclipped is None else unclipped.data_ptr() + walk.start,
+            0 if scales is None else scales.data_ptr(),
             0,
-            _address(state),
-            _address(tally),
+            0 if state is None else state.data_ptr(),
+            0 if tally is None else tally.data_ptr(),
             *_range_words(scheme.lowest, scheme.highest),
+            0,
+            0,
             *walk.words,
         )
         kernel.launch(x.get_device(), walk.blocks, THREADS, job)
 
 
+@cache
+def _zeroed_words(device: int, stream: int) -> Tensor:
+    """Where the blocks of a launch meet. Each launch leaves them zeroed for the stream's next."""
+    return torch.zeros(2, dtype=torch.int32, device=torch.device("cuda", device))
+
+
 @lru_cache(maxsize=4096)
-def _measuring(tiling: Tiling, pack: int, dtype: torch.dtype) -> list[tuple[Kernel, _Walk]]:
+def _measuring(tiling: Tiling, aligned: bool, dtype: torch.dtype) -> list[tuple[Kernel, _Walk]]:
     return [
         (_kernel(_Variant(_DTYPES[dtype], walk.pack, walk.layout), "measure"), walk)
-        for walk in _walks(tiling, pack, reduces=True, own_scales=False)
+        for walk in _walks(tiling, _widest_pack(aligned, dtype), reduces=True, own_scales=False)
     ]
 
 
 @lru_cache(maxsize=4096)
 def _quantizing(
     tiling: Tiling,
-    pack: int,
+    aligned: bool,
     dtype: torch.dtype,
     format: str,
     rounding: str,
@@ -143,7 +169,7 @@ def _quantizing(
             int(tally),
         )
 
-    walks = _walks(tiling, pack, tally, own_scales)
+    walks = _walks(tiling, _widest_pack(aligned, dtype), tally, own_scales)
     return [(_kernel(variant(walk), "quantize"), walk) for walk in walks]
 
 
@@ -158,20 +184,17 @@ def _range_words(lowest: float, highest: float) -> tuple[int, ...]:
 
 
 @cache
-def _double_word(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _observer_words(observer: str, rate: float) -> tuple[int, ...]:
+    # range_abs_max comes here only without a state, and then every observer is abs_max.
+    return _OBSERVERS.get(observer, 0), *struct.unpack("q", struct.pack("d", rate))
 
 
 def _ceil(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _widest_pack(x: Tensor) -> int:
-    return 1 if x.data_ptr() % 16 else 16 // x.element_size()
+def _widest_pack(aligned: bool, dtype: torch.dtype) -> int:
+    return 16 // dtype.itemsize if aligned else 1
 
 
 def _fits_one_pass(tiling: Tiling, pack: int) -> bool:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from opwatch.plugin import dispatch_modes
+
 Work = Callable[[Tensor], list[Tensor]]
 
 _running: dict[int, Work] = {}  # an op takes no Python object, so it is given a key to this
@@ -24,6 +26,8 @@ _op = torch.ops.opwatch.fake_quantize.default
 
 def as_one_op(work: Work, x: Tensor) -> list[Tensor]:
     """`work(x)`, which must return new tensors. Call it where no gradient is recorded."""
+    if not dispatch_modes():  # nobody would see the op, and it takes as long as two launches
+        return work(x)
     _running[id(work)] = work
     try:
         return _op(x, id(work))  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-// Measures and quantizes a dense tensor. Mirrors `measure` and `quantize` in reference.py.
+// Measures and quantizes a dense tensor. Mirrors `measure`, `observe` and `quantize` in reference.py.
 // kernels.py picks a variant by defining these names.
 #ifndef DTYPE
 #define DTYPE BFLOAT16
@@ -21,6 +21,7 @@ enum Dtype { FLOAT32, FLOAT16, BFLOAT16 };
 // COLUMNS so short that one thread can hold them.
 enum Layout { TENSOR, CHANNELS, GROUPS, COLUMNS, STACKS };
 enum Format { INT, FP8_E4M3, FP8_E5M2, MXFP8, MXFP4, NVFP4 };
+enum Observer { ABS_MAX, MOVING_AVERAGE, EMA };
 enum Output { NOTHING, VALUES, LEVELS };
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
@@ -42,11 +43,13 @@ struct Job {
   const void* x;
   void* out;  // may be x
   unsigned char* unclipped;
-  const float* scales;
+  float* scales;
   int* peaks;
   float* state;
   double* tally;
   float lowest, highest, inverse_highest, lowest_ratio;  // two parameter words
+  i64 observer;
+  double rate;
   i64 packs;
   Divisor run, count;              // packs in a run; scales (under COLUMNS, in a slab)
   i64 width, rows, chunk, chunks;  // COLUMNS: packs in a row; rows in a slab and in a block
@@ -236,10 +239,39 @@ __device__ void quantize_pack(const Job& job, i64 index, const Pack& pack, const
   if constexpr (MASK && PACK == 1) job.unclipped[index] = unclipped;
 }
 
+// ---- Observing
+
 __device__ void raise_peak(int* peak, float largest) {
   const int value = __float_as_int(largest) + 1;
   // Many blocks feed the peak of a channel, and few of them raise it.
   if (largest >= 0.0f && (LAYOUT == GROUPS || value > *peak)) atomicMax(peak, value);
+}
+
+// The scale that follows from a peak. `state` has a row of `count` floats for each number that the
+// observer keeps, and is updated; its first row holds the scales.
+__device__ float observe_peak(int peak, float* state, i64 count, i64 observer, double rate) {
+  float scale = __int_as_float(max(peak - 1, 0));
+  if (!state) return scale;
+  if (!peak) return observer == ABS_MAX ? scale : state[0];
+  if (observer == MOVING_AVERAGE) {
+    const float total = fminf((float)rate * state[count] + scale, FLOAT_MAX);
+    const float weight = (float)rate * state[2 * count] + 1.0f;
+    state[count] = total;
+    state[2 * count] = weight;
+    scale = total / weight;
+  } else if (observer == EMA) {
+    if (state[count] > 0.0f) scale = fminf((float)rate * state[0] + (float)(1.0 - rate) * scale, FLOAT_MAX);
+    state[count] = 1.0f;
+  }
+  return state[0] = scale;
+}
+
+// Called by one thread of each block. `peaks` is a peak and a count of blocks, and is left zeroed.
+__device__ void observe_in_last_block(const Job& job) {
+  __threadfence();
+  if (atomicInc((unsigned*)job.peaks + 1, gridDim.x - 1) != gridDim.x - 1) return;
+  __threadfence();
+  job.scales[0] = observe_peak(atomicExch(job.peaks, 0), job.state, 1, job.observer, job.rate);
 }
 
 // ---- Runs: a block takes tiles of adjacent packs, and each of its warps one span of a tile
@@ -305,7 +337,9 @@ __device__ void measure_runs(const Job& job) {
     if (lane == 0) warps[threadIdx.x / 32] = overall;
     __syncthreads();
     for (int warp = 0; warp < WARPS; ++warp) overall = fmaxf(overall, warps[warp]);
-    if (threadIdx.x == 0) raise_peak(job.peaks, overall);
+    if (threadIdx.x != 0) return;
+    raise_peak(job.peaks, overall);
+    if (job.scales) observe_in_last_block(job);
   }
 }
 
@@ -422,6 +456,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure(const Job job) {
   } else {
     measure_runs(job);
   }
+}
+
+// Turns peaks into scales, in place.
+extern "C" __global__ void observe(int* peaks, float* state, i64 count, i64 observer, double rate) {
+  const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) peaks[i] = __float_as_int(observe_peak(peaks[i], state ? state + i : state, count, observer, rate));
 }
 
 // A stack would take so many registers that one block filled a multiprocessor.

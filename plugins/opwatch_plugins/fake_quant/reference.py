@@ -59,6 +59,10 @@ def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
     return magnitude if scheme.observer == "abs_max" else state[0].clone()
 
 
+def measure_and_observe(x: Tensor, tiling: Tiling, state: Tensor | None, scheme: Scheme) -> Tensor:
+    return observe(measure(x, tiling), state, scheme)
+
+
 def quantize(
     x: Tensor,
     tiling: Tiling,
@@ -100,7 +104,7 @@ def grid_of(
 ) -> Grid:
     """The grid of every scale, shaped to broadcast over the tiling."""
     if scales is None or scheme.blocked:
-        scale = observe(measure(x, tiling), state, scheme)
+        scale = measure_and_observe(x, tiling, state, scheme)
     else:
         scale = scales
     scale = scale.view((tiling.outer, 1, tiling.inner) if tiling.grouped else (1, -1, 1))

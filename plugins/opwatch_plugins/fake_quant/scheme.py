@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -88,6 +89,10 @@ class Scheme(BaseModel):
             raise ValueError(fault)
         return self
 
+    def changed(self, **options: Any) -> Self:
+        """A copy with other options. `model_copy` would keep what was cached from the old ones."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | options)
+
     def fault(self) -> str | None:
         """What is wrong with these options, whatever the tensor."""
         if not 2 <= self.bits <= 16:
@@ -106,38 +111,38 @@ class Scheme(BaseModel):
             return f"{self.format} scales each block by its own values: leave observer out"
         return None
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The bits of one element."""
         return self.bits if self.format == "int" else ELEMENTS[self.format].bits
 
-    @property
+    @cached_property
     def highest(self) -> float:
         """The highest level, which stands for the scale."""
         if self.format == "int":
             return 2.0 ** (self.bits - 1) - 1
         return ELEMENTS[self.format].largest
 
-    @property
+    @cached_property
     def lowest(self) -> float:
         return -self.highest - (self.format == "int" and not self.narrow_range)
 
-    @property
+    @cached_property
     def group(self) -> int | None:
         """The elements in a group or block."""
         return BLOCK_SIZES.get(self.format, self.group_size)
 
-    @property
+    @cached_property
     def blocked(self) -> bool:
         """Whether the format itself gives each block a scale, from the block's own values."""
         return self.format in BLOCK_SIZES
 
-    @property
+    @cached_property
     def microscaled(self) -> bool:
         """Whether block scales are the only scales, so that there is nothing to observe."""
         return self.format in ("mxfp8", "mxfp4")
 
-    @property
+    @cached_property
     def state_rows(self) -> int:
         """The numbers that the observer keeps for each scale. The first is the scale itself."""
         if self.observer == "range_abs_max":
