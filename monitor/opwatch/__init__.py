@@ -7,14 +7,27 @@ from opwatch.errors import ConfigError, NonFiniteError, OpwatchError
 from opwatch.hookspec import hookimpl
 
 if TYPE_CHECKING:
+    from opwatch.analysis.run import load_run
     from opwatch.bundle import load_bundle
     from opwatch.monitor import Monitor
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Monitor", "NonFiniteError", "OpwatchError", "hookimpl", "load_bundle"]
+__all__ = [
+    "ConfigError",
+    "Monitor",
+    "NonFiniteError",
+    "OpwatchError",
+    "hookimpl",
+    "load_bundle",
+    "load_run",
+]
 
-# These import torch, which takes seconds, so they load on first use.
-_LAZY = {"Monitor": "opwatch.monitor", "load_bundle": "opwatch.bundle"}
+# These import torch or DuckDB, which takes time, so they load on first use.
+_LAZY = {
+    "Monitor": "opwatch.monitor",
+    "load_bundle": "opwatch.bundle",
+    "load_run": "opwatch.analysis.run",
+}
 
 
 def __getattr__(name: str) -> Any:

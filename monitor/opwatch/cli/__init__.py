@@ -11,7 +11,10 @@ import opwatch
 from opwatch.cli.check import check
 from opwatch.cli.demo import demo
 from opwatch.cli.devices import devices
+from opwatch.cli.diff import diff
 from opwatch.cli.plugins import plugins
+from opwatch.cli.query import query
+from opwatch.cli.report import report
 from opwatch.cli.run import run
 from opwatch.cli.status import BAD_CALL
 from opwatch.events.console import say
@@ -28,6 +31,9 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(check)
 app.command()(plugins)
 app.command()(devices)
+app.command()(report)
+app.command()(diff)
+app.command()(query)
 
 
 def _print_version(asked: bool) -> None:

@@ -12,3 +12,4 @@ Overrides = Annotated[
         help="Override a setting, like plugins.nan_check.action=warn. May be repeated.",
     ),
 ]
+RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]

@@ -15,8 +15,10 @@ _MAX_DEPTH = 64  # also ends a structure that contains itself
 
 def plain(value: Any, depth: int = 0) -> Any:
     """`value` as dicts, lists, text and finite numbers; the others are "nan", "inf", "-inf"."""
-    if value is None or type(value) in (str, int, bool):
+    if value is None or type(value) in (int, bool):
         return value
+    if type(value) is str:  # a file name may hold lone surrogates, which JSON readers refuse
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if depth > _MAX_DEPTH:

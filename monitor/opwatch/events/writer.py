@@ -127,6 +127,7 @@ class EventLog:
         launch, attempt = self._member.launch, self._member.attempt
         if event.plugin is None and event.name == "start":
             self._start = event
+            event.fields["world_size"] = launch.world_size
             if launch.rank == 0:
                 console.say(console.render_start(event.fields, attempt.run_dir, attempt.number))
         if event.level not in _QUIET_LEVELS:

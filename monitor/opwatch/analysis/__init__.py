@@ -1,0 +1,1 @@
+"""Answers from run folders, on DuckDB. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""`opwatch diff`: where two runs, or the ranks of one, part."""

@@ -1,0 +1,76 @@
+"""The verdict on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from opwatch.analysis.database import Row
+from opwatch.analysis.report import wording
+from opwatch.analysis.wording import aligned, counted, one_line, ranges
+
+SHOWN = 5  # of each list
+
+
+def render(verdict: Row) -> str:
+    title = f"{one_line(verdict['run_dir'])} {wording.headline(verdict)}"
+    sections = (
+        [title, *_labelled(wording.facts(verdict))],
+        _failure(verdict),
+        _warnings(verdict),
+        _quantization(verdict["quantization"]),
+        (f"note: {one_line(notice)}" for notice in verdict["notices"][:SHOWN]),
+    )
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def _labelled(rows: Mapping[str, str]) -> list[str]:
+    return [f"  {label:9}{one_line(text)}" for label, text in rows.items()]
+
+
+def _failure(verdict: Row) -> Iterator[str]:
+    if (failure := verdict["first_failure"]) is None:
+        yield "No failure is on record."
+        return
+    finding = failure["finding"]
+    what = wording.finding_title(finding) if finding else failure["message"]
+    yield f"First failure, at {wording.place(failure, verdict)}: {one_line(what)}"
+    if finding:
+        rows = wording.finding_facts(finding, 3)
+        hops = [str(hop["op"]) for hop in finding["path"] or ()]
+        if hops[1:]:
+            rows["path"] = " > ".join([*hops[:3], "...", *hops[-2:]] if hops[6:] else hops)
+        yield from _labelled({k: v for k, v in rows.items() if k not in ("first", "library")})
+    elif failure["type"] == "loss" and not verdict["finding_count"]:
+        yield "  The plugin nan_check names the op that a NaN or an infinity comes from."
+    if others := verdict["finding_count"] - bool(finding):
+        steps = [f["step"] for f in verdict["findings"] if f != finding and f["step"] is not None]
+        yield f"  {counted(others, 'other finding')}, at step {ranges(steps)}"
+
+
+def _warnings(verdict: Row) -> Iterator[str]:
+    before = [warning for warning in verdict["warnings"] if warning["before_failure"]]
+    if before:
+        yield "Warnings before it" if verdict["first_failure"] else "Warnings"
+        if earlier := before[:-SHOWN]:
+            yield f"  ({sum(warning['count'] for warning in earlier):,} earlier; see --json)"
+        cells = [wording.warning_cells(warning, verdict) for warning in before[-SHOWN:]]
+        yield from aligned([["", where, one_line(what, 160)] for where, what in cells])
+    if after := sum(w["count"] for w in verdict["warnings"] if not w["before_failure"]):
+        yield f"{counted(after, 'warning')} came after the first failure."
+
+
+def _quantization(layers: list[Row]) -> Iterator[str]:
+    if layers:
+        yield f"Quantization loses most in ({min(SHOWN, len(layers))} of {len(layers)})"
+        rows = [
+            [
+                "",
+                one_line(layer["name"], 80),
+                one_line(wording.quant_format(layer)),
+                f"SNR {layer['snr_db']:.1f} dB",
+                f"{layer['clipped_fraction'] or 0:.2%} clipped",
+                f"{layer['flushed_fraction'] or 0:.2%} flushed",
+            ]
+            for layer in layers[:SHOWN]
+        ]
+        yield from aligned(rows, right=(3, 4, 5))

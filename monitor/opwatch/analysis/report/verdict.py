@@ -1,0 +1,138 @@
+"""What ran and what went wrong, as the values that `--json` prints. See docs/report.md."""
+
+from __future__ import annotations
+
+from opwatch.analysis import columns
+from opwatch.analysis.database import Database, Row
+from opwatch.analysis.folder import Folder
+
+VERSION = 1
+UNNEEDED = columns.STATS.keys() - {"name"}
+MOST_LISTED = 1000
+
+# A NaN in evaluation, or an overflow that vanished again, is a finding but only a warning.
+HARMFUL = "(level IN ('error', 'critical') OR coalesce(len(damage), 0) > 0)"
+_INTERRUPTED = "starts_with(data->>'error', 'KeyboardInterrupt')"
+# Everything of level warning and above that is no harmful finding.
+ALERTS = f"""(
+    SELECT event, plugin, attempt, step, rank, timestamp, level,
+        coalesce(data->>'kind', event) AS kind, coalesce(message, event) AS message
+    FROM log WHERE level IN ('warning', 'error', 'critical') AND event <> 'nonfinite'
+    UNION ALL
+    SELECT 'nonfinite', plugin, attempt, step, rank, timestamp, level, 'nonfinite',
+        concat_ws(': ', split_part(message, chr(10), 1), coalesce(note, cause))
+    FROM findings WHERE NOT {HARMFUL}
+)"""
+
+
+def reach(folder: Folder) -> Row:
+    database = folder.database
+    database.progress.stage("summing up")
+    failure = _first_failure(database)
+    (steps,) = database.rows(
+        """SELECT count(DISTINCT step) AS count, min(step) AS first, max(step) AS last,
+            median(duration_s) AS median_duration_s FROM steps"""
+    )
+    losses = """SELECT avg(loss) FROM steps WHERE loss IS NOT NULL AND step = (
+        SELECT {}(step) FROM steps WHERE loss IS NOT NULL)"""
+    for key, end in ("first_loss", "min"), ("last_loss", "max"):
+        (steps[key],) = database.column(losses.format(end))
+    (finding_count,) = database.column("SELECT count(*) FROM findings")
+    start = folder.start
+    return {
+        "schema_version": VERSION,
+        "run_dir": str(folder.path),
+        **_life(folder),
+        "attempts": folder.attempts,
+        "ranks": folder.ranks,
+        "world_size": folder.world_size,
+        "plugins": list(start.get("config", {}).get("plugins", ())),
+        "versions": start.get("versions", {}),
+        "devices": [device["name"] for device in start.get("devices", ())],
+        "steps": steps,
+        "first_failure": failure,
+        "finding_count": finding_count,
+        "findings": database.rows(
+            f"FROM findings ORDER BY attempt, step, timestamp, rank LIMIT {MOST_LISTED}"
+        ),
+        "warnings": _warnings(database, failure),
+        "skipped_steps": database.column(
+            "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
+        ),
+        "quantization": _quantization(database),
+        **folder.problems(),
+        "notices": folder.notices(),
+    }
+
+
+def _life(folder: Folder) -> Row:
+    (life,) = folder.database.rows(
+        "SELECT any_value(run_id) AS run_id, min(timestamp) AS started, "
+        "max(timestamp) AS last_event FROM log"
+    )
+    ends = folder.database.rows(
+        f"""SELECT rank, data->>'error' AS error, {_INTERRUPTED} AS interrupted FROM log
+        WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY timestamp""",
+        folder.attempts[-1],
+    )
+    failed = next((end for end in ends if end["error"]), None)
+    if failed:
+        status = "interrupted" if failed["interrupted"] else "failed"
+    else:
+        status = "finished" if {end["rank"] for end in ends} >= {*folder.ranks} else "unfinished"
+    return life | {"status": status, "error": failed and failed["error"]}
+
+
+def _first_failure(database: Database) -> Row | None:
+    """Within a step, a cause comes before its symptoms whatever the ranks' clocks say."""
+    where = "attempt, step, rank, timestamp"
+    found = database.rows(
+        f"""SELECT * EXCLUDE (place) FROM (
+            SELECT 0 AS place, 'finding' AS type, {where}, message FROM findings WHERE {HARMFUL}
+            UNION ALL SELECT 1, 'error', {where}, message FROM {ALERTS} WHERE level <> 'warning'
+            UNION ALL SELECT 2, 'loss', {where},
+                'the loss is ' || replace(loss::TEXT, '-nan', 'nan')
+                FROM log WHERE event = 'step' AND plugin IS NULL AND NOT isfinite(loss)
+            UNION ALL SELECT 3, 'exception', {where}, data->>'error' FROM log
+                WHERE event = 'end' AND plugin IS NULL AND NOT {_INTERRUPTED}
+        ) ORDER BY attempt, step, place, timestamp, rank LIMIT 1"""
+    )
+    if not found:
+        return None
+    (failure,) = found
+    failure["finding"] = None
+    if failure["type"] == "finding":
+        (failure["finding"],) = database.rows(
+            f"""FROM findings WHERE attempt = ? AND rank = ? AND step IS NOT DISTINCT FROM ?
+            AND {HARMFUL} ORDER BY timestamp LIMIT 1""",
+            *(failure[key] for key in ("attempt", "rank", "step")),
+        )
+    return failure
+
+
+def _warnings(database: Database, failure: Row | None) -> list[Row]:
+    """Repeats of one kind, on any rank, are one entry that has the first one's words."""
+    before = "(attempt, step) <= ($1::INT, $2::BIGINT)" if failure else "true"
+    return database.rows(
+        f"""SELECT event, kind, plugin, {before} AS before_failure, count(*) AS count,
+            unnest(first({{'attempt': attempt, 'step': step, 'message': message}}
+                ORDER BY attempt, step, timestamp)),
+            max(step) AS last_step, list(DISTINCT rank ORDER BY rank) AS ranks
+        FROM {ALERTS} WHERE level = 'warning'
+        GROUP BY 1, 2, 3, 4 ORDER BY min((attempt, step, timestamp)) LIMIT {MOST_LISTED}""",
+        *((failure["attempt"], failure["step"]) if failure else ()),
+    )
+
+
+def _quantization(database: Database) -> list[Row]:
+    """Worst first, by the noise's mean share: one lossless step would make a mean SNR infinite."""
+    return database.rows(
+        """SELECT name, plugin, any_value(format) AS format, any_value(bits) AS bits,
+            -10 * if(max(share) = 0, '-inf'::DOUBLE, log10(greatest(avg(share), 1e-300))) AS snr_db,
+            min(snr) AS worst_snr_db, arg_min(step, snr) AS worst_step,
+            avg(clipped_fraction) AS clipped_fraction, avg(flushed_fraction) AS flushed_fraction
+        FROM (
+            SELECT *, snr_db AS snr, pow(10, -snr_db / 10) AS share
+            FROM quant WHERE NOT isnan(snr_db) AND name IS NOT NULL
+        ) GROUP BY name, plugin ORDER BY 5, name"""
+    )

@@ -1,0 +1,103 @@
+"""The verdict in words, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from datetime import timedelta
+
+from opwatch.analysis.database import Row
+from opwatch.analysis.wording import counted, number, ranges, some
+
+_STATUS = {"unfinished": "has not ended (still running, or killed)"}
+_COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}
+
+
+def headline(verdict: Row) -> str:
+    status, steps = verdict["status"], counted(verdict["steps"]["count"], "step")
+    return f"{_STATUS.get(status, status)} after {steps}"
+
+
+def facts(verdict: Row) -> dict[str, str]:
+    steps, versions = verdict["steps"], verdict["versions"]
+    gpus: Counter[str] = Counter(verdict["devices"])
+    devices = [f"{count} x {name}" for name, count in gpus.items()]
+    setup = [counted(verdict["world_size"], "rank"), *(devices or ["CPU"] * bool(versions))]
+    setup += [f"{name} {versions[name]}" for name in ("torch", "opwatch") if name in versions]
+    rows = {"ran": ", ".join(setup), "plugins": ", ".join(verdict["plugins"])}
+    if started := verdict["started"]:
+        lasted = timedelta(seconds=round((verdict["last_event"] - started).total_seconds()))
+        attempts = verdict["attempts"]
+        again = f", in {len(attempts)} attempts" if attempts[1:] else ""
+        rows["time"] = f"from {started:%Y-%m-%d %H:%M:%S} UTC for {lasted}{again}"
+    if steps["count"]:
+        seconds = steps["median_duration_s"] or 0
+        each = f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+        rows["steps"] = f"{steps['first']} to {steps['last']}, median {each}"
+    if steps["first_loss"] is not None:
+        rows["loss"] = f"{number(steps['first_loss'])} to {number(steps['last_loss'])}"
+    if skipped := verdict["skipped_steps"]:
+        rows["skipped"] = f"{counted(len(skipped), 'step')}: {ranges(skipped)}"
+    failure = verdict["first_failure"]
+    if verdict["status"] == "failed" and failure and _ended_otherwise(verdict, failure):
+        rows["ended by"] = verdict["error"]
+    return {label: text for label, text in rows.items() if text}
+
+
+def _ended_otherwise(verdict: Row, failure: Row) -> bool:
+    first_line = (failure["message"] or "").partition("\n")[0]
+    return not verdict["error"].endswith(first_line)
+
+
+def place(row: Row, verdict: Row) -> str:
+    attempt = f" of attempt {row['attempt']}" if verdict["attempts"][1:] else ""
+    return f"step {row['step']}{attempt} on rank {row['rank']}"
+
+
+def finding_title(finding: Row) -> str:
+    what = "NaN" if finding["kind"] == "nan" else "Infinity"
+    if finding["phase"] == "input":
+        return f"{what} came in with {finding['tensor'] or 'the data'}"
+    if finding["op"] is None:
+        return f"{what} arose in {finding['phase'] or 'the step'}"
+    phase = f"backward of {finding['forward_op']}" if finding["forward_op"] else finding["phase"]
+    return f"{what} born in {finding['op']} ({phase})"
+
+
+def finding_facts(finding: Row, most: int) -> dict[str, str]:
+    """`most` limits each list."""
+    counts = [f"{n:,} {_COUNTED[kind]}" for kind, n in (finding["counts"] or {}).items() if n]
+    tensor = finding["dtype"] and f"{finding['dtype']} {finding['shape']} with {', '.join(counts)}"
+    bad = zip(finding["indices"] or (), finding["values"] or (), strict=False)
+    samples = list(finding["samples"] or ())
+    for index, content in enumerate((finding["contents"] or [])[: len(samples)]):
+        samples[index] = f'{samples[index]} "{content}"'
+    rows = {
+        "module": finding["module"],
+        "line": finding["source"],
+        "library": finding["library_source"],
+        "cause": finding["cause"],
+        "tensor": ", ".join(filter(None, (finding["tensor"], tensor))),
+        "first": finding["shape"] and ", ".join(f"{at} = {value}" for at, value in bad),
+        "samples": samples and "among " * bool(finding["whole_batch"]) + some(samples, most),
+        "damage": some(finding["damage"] or [], most),
+        "note": finding["note"],
+        "bundle": finding["bundle"],
+    }
+    return {label: text for label, text in rows.items() if text}
+
+
+def warning_cells(warning: Row, verdict: Row) -> tuple[str, str]:
+    """Where, and what."""
+    where = f"step {warning['step']}"
+    if verdict["attempts"][1:]:
+        where += f", attempt {warning['attempt']}"
+    if verdict["world_size"] > 1:
+        where += f", rank {ranges(warning['ranks'], 3)}"
+    more = warning["count"] - 1
+    return where + (f" (+{more:,} to step {warning['last_step']})" if more else ""), warning[
+        "message"
+    ]
+
+
+def quant_format(layer: Row) -> str:
+    return f"int{layer['bits']}" if layer["format"] == "int" else str(layer["format"])

@@ -1,0 +1,30 @@
+"""Spells names, text and paths in SQL, so that they stay what they are."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def read_parquet(paths: Iterable[Path]) -> str:
+    """DuckDB would take brackets in a path for a glob, and a folder `a=b` for a column."""
+    listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
+    return f"read_parquet([{listed}], hive_partitioning = false)"
+
+
+def no_rows(columns: Mapping[str, str]) -> str:
+    typed = ", ".join(f"NULL::{kind} AS {identifier(name)}" for name, kind in columns.items())
+    return f"SELECT {typed} WHERE false"
+
+
+def union(selects: Iterable[str]) -> str:
+    return " UNION ALL BY NAME ".join(f"({select})" for select in selects)
