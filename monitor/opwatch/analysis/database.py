@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from opwatch.analysis.progress import Progress
 from opwatch.errors import OpwatchError
@@ -37,6 +38,7 @@ class Database:
             settings |= {"memory_limit": MEMORY_LIMIT, "threads": THREADS}
         self.connection = duckdb.connect(config=settings)
         self.connection.execute("SET enable_progress_bar_print = false")
+        self.connection.execute("SET parquet_metadata_cache = true")
         # Not when it is collected: a relation may outlive the run that made it.
         self._owner = os.getpid()
         atexit.register(self._remove_scratch)
@@ -68,5 +70,7 @@ def for_command(bounded: bool = True) -> Iterator[Database]:
     try:
         with closing(Database(bounded=bounded)) as database:
             yield database
-    except duckdb.Error as error:
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if isinstance(error, BrokenPipeError):  # `| head`; typer ends quietly
+            raise
         raise OpwatchError(str(error).strip()) from None

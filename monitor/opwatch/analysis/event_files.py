@@ -6,14 +6,17 @@ import codecs
 import json
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from opwatch.analysis import columns, sql
 from opwatch.analysis.database import THREADS, Database
@@ -21,19 +24,25 @@ from opwatch.analysis.parts import refuse_newer
 from opwatch.errors import OpwatchError
 from opwatch.events.writer import SCHEMA_VERSION
 
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 24 << 20
 LINES_NAMED = 5  # of the damaged ones in each file
-IS_STATS = "(event = 'tensor_stats' AND name IS NOT NULL)"
-# The bulky events get their columns now; the others keep their JSON, in `data`.
-PARSED = columns.HEAD | columns.STEP | columns.STATS
-_SOUND = "(event IS NOT NULL AND rank IS NOT NULL AND attempt IS NOT NULL)"
+# Statistics are most of a log, so they keep only their columns. The rest keeps its JSON too.
+LOG = columns.HEAD | columns.STEP | {"data": "JSON"}
+STATS = columns.HEAD | columns.STATS
 
 
 class _Block(NamedTuple):
     path: Path
     start: int
     stop: int
-    parsed: Path
+    stats_file: Path
+
+
+class _Read(NamedTuple):
+    lines: int
+    damaged: list[int]
+    log: pa.Table
+    has_stats: bool
 
 
 @dataclass
@@ -43,32 +52,42 @@ class Damage:
     first_lines: list[int]
 
 
-def parse(
-    database: Database, paths: list[Path], folder: Path, unneeded: Collection[str]
-) -> tuple[str, list[Damage]]:
-    """A query for the sound lines as they are now, and the lines that are not."""
+class Parsed(NamedTuple):
+    """Queries for the statistics and for all other events, and what was neither."""
+
+    stats: str
+    log: str
+    damage: list[Damage]
+
+
+def parse(database: Database, paths: list[Path], folder: Path, unneeded: Collection[str]) -> Parsed:
     folder.mkdir()
-    wanted = {name: kind for name, kind in PARSED.items() if name not in unneeded}
+    wanted = {name: kind for name, kind in (STATS | columns.STEP).items() if name not in unneeded}
     spans = [(path, *span) for path in paths for span in pairwise(_bounds(path))]
     blocks = [_Block(*span, folder / f"{index}.parquet") for index, span in enumerate(spans)]
     damage = {path: Damage(path.name, 0, []) for path in paths}
     lines_before = dict.fromkeys(paths, 0)
-    pool = ThreadPoolExecutor(THREADS)
-    try:
-        results = pool.map(partial(_parse_block, database, wanted), blocks)
+    log_file, log, stats_files = folder / "log.parquet", None, []
+    with ExitStack() as undo:
+        pool = ThreadPoolExecutor(THREADS)
+        undo.callback(pool.shutdown, cancel_futures=True)
+        results = pool.map(partial(_read_block, database, wanted), blocks)
         for block in database.progress.over("reading events", blocks):
-            count, damaged = next(results)
-            found = damage[block.path]
-            found.count += len(damaged)
-            named = damaged[: LINES_NAMED - len(found.first_lines)]
+            read, found = next(results), damage[block.path]
+            found.count += len(read.damaged)
+            named = read.damaged[: LINES_NAMED - len(found.first_lines)]
             found.first_lines += [lines_before[block.path] + index + 1 for index in named]
-            lines_before[block.path] += count
-    finally:
-        pool.shutdown(cancel_futures=True)
-    selects = [sql.no_rows(PARSED | {"data": "JSON"})]
-    if blocks:
-        selects.append(f"FROM {sql.read_parquet(b.parsed for b in blocks)} WHERE {_SOUND}")
-    return sql.union(selects), [found for found in damage.values() if found.count]
+            lines_before[block.path] += read.lines
+            log = log or undo.enter_context(pq.ParquetWriter(log_file, read.log.schema))
+            log.write_table(read.log)
+            stats_files += [block.stats_file] * read.has_stats
+    stats = [f"FROM {sql.read_parquet(stats_files)}"] if stats_files else []
+    others = f"SELECT * REPLACE (data::JSON AS data) FROM {sql.read_parquet([log_file])}"
+    return Parsed(
+        sql.union([sql.no_rows(STATS), *stats]),
+        sql.union([sql.no_rows(LOG), *([others] if log else [])]),
+        [found for found in damage.values() if found.count],
+    )
 
 
 def _bounds(path: Path) -> Iterator[int]:
@@ -86,30 +105,28 @@ def _bounds(path: Path) -> Iterator[int]:
         raise OpwatchError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse_block(
-    database: Database, wanted: Mapping[str, str], block: _Block
-) -> tuple[int, list[int]]:
-    """The number of lines, and the indices of the damaged ones."""
+def _read_block(database: Database, wanted: Mapping[str, str], block: _Block) -> _Read:
     with pa.OSFile(str(block.path)) as file:
         data = file.read_at(block.stop - block.start, block.start).removeprefix(codecs.BOM_UTF8)
     lines = pc.split_pattern(pa.array([data], pa.large_binary()), b"\n").values
-    target = sql.literal(str(block.parsed))
     with database.connection.cursor() as cursor:
         cursor.register("block", pa.table({"line": lines}))
-        cursor.execute(
-            f"""COPY (
-                SELECT * EXCLUDE (text), if({IS_STATS}, NULL, if(event IS NULL, NULL, text))::JSON
-                    AS data
-                FROM (
-                    SELECT text, unnest(try(json_transform(text, '{json.dumps(wanted)}')))
-                    FROM (SELECT try(decode(line)) AS text FROM block)
-                )
-            ) TO {target} (FORMAT parquet)"""
+        parsed = cursor.sql(
+            f"""SELECT *, event NOT NULL AND rank NOT NULL AND attempt NOT NULL AS sound,
+                sound AND event = 'tensor_stats' AND name NOT NULL AS is_stats
+            FROM (
+                SELECT unnest(try(json_transform(decode(line), '{json.dumps(wanted)}'))) FROM block
+            )"""
         )
-        ((version, unsound),) = cursor.execute(
-            f"""SELECT max(schema_version), list(file_row_number) FILTER (NOT {_SOUND})
-            FROM {sql.read_parquet([block.parsed])}"""
-        ).fetchall()
-    refuse_newer(block.path, version or 0, SCHEMA_VERSION)
-    damaged = [index for index in sorted(unsound or ()) if lines[index].as_py().strip()]
-    return len(lines) - 1, damaged
+        table = pa.table(parsed)
+    refuse_newer(block.path, pc.max(table["schema_version"]).as_py() or 0, SCHEMA_VERSION)
+    sound, is_stats = (table[name].to_numpy() for name in ("sound", "is_stats"))
+    if has_stats := bool(is_stats.any()):
+        stats = table.select([name for name in STATS if name in wanted]).filter(is_stats)
+        repeated = ["event", "level", "plugin", "run_id", "name", "kind", "dtype"]
+        pq.write_table(stats, block.stats_file, use_dictionary=repeated, write_statistics=["step"])
+    others = np.flatnonzero(sound & ~is_stats)
+    log = table.select([name for name in LOG if name in wanted]).take(others)
+    log = log.append_column("data", lines.take(others).cast(pa.large_string()))
+    damaged = [index for index in np.flatnonzero(~sound).tolist() if lines[index].as_py().strip()]
+    return _Read(len(lines) - 1, damaged, log, has_stats)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from opwatch.analysis import columns, sql
 from opwatch.analysis.database import Database
-from opwatch.analysis.event_files import IS_STATS
 
 MOST_FIELDS = 200
 _WITH_OWN_VIEW = "('step', 'nonfinite', 'quant_stats', 'balance')"
@@ -27,12 +26,12 @@ def create(database: Database) -> None:
         if (name := field["key"]).lower() not in taken:  # SQL ignores case
             taken.add(name.lower())
             extra.append(f"{_typed(name, {*field['types']})} AS {sql.identifier(name)}")
+    head = ", ".join(columns.HEAD)
     packed = ", ".join(f'"{name}" := "{name}"' for name in columns.HEAD | columns.STATS)
     database.execute(
         f"""CREATE VIEW events AS SELECT {", ".join([*columns.HEAD, *extra, "data"])} FROM (
-            SELECT {", ".join(columns.HEAD)}, data AS own,
-                if({IS_STATS}, to_json(struct_pack({packed})), data) AS data
-            FROM parsed_events
+            SELECT {head}, data AS own, data FROM log
+            UNION ALL SELECT {head}, NULL, to_json(struct_pack({packed})) FROM logged_stats
         )"""
     )
 

@@ -34,11 +34,11 @@ class Folder:
         self.damaged_files: list[str] = []
         database.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
         files = sorted(absolute.glob(EVENT_FILES))
-        lines, self.damaged_lines = event_files.parse(
+        logged_stats, log, self.damaged_lines = event_files.parse(
             database, files, database.scratch / schema, unneeded
         )
-        self._view("parsed_events", lines)
-        self._view("log", f"FROM {schema}.parsed_events WHERE data IS NOT NULL")
+        self._view("logged_stats", logged_stats)
+        self._view("log", log)
         self._read_attempts()
 
         database.progress.stage("reading Parquet files")
@@ -46,10 +46,7 @@ class Folder:
         self.fields = parts.find(absolute, parts.FIELDS, {*columns.SAMPLE}, self.damaged_files)
         self.params = parts.find(absolute, parts.PARAMS, {*columns.PARAM}, self.damaged_files)
         self._event_views()
-        logged = (
-            f"SELECT {', '.join(_KEYS | columns.STATS)} FROM {schema}.parsed_events "
-            f"WHERE {event_files.IS_STATS}"
-        )
+        logged = f"SELECT {', '.join(_KEYS | columns.STATS)} FROM {schema}.logged_stats"
         for name, own, selects in (
             ("stats", columns.STATS, [logged, *parts.selects(stats)]),
             ("fields", columns.SAMPLE, parts.selects(self.fields)),
@@ -107,7 +104,10 @@ class Folder:
     def _read_attempts(self) -> None:
         seen = self.database.rows(
             f"""SELECT attempt, list(DISTINCT rank) AS ranks
-            FROM {self.schema}.parsed_events GROUP BY attempt ORDER BY attempt"""
+            FROM (
+                SELECT attempt, rank FROM {self.schema}.log
+                UNION SELECT attempt, rank FROM {self.schema}.logged_stats
+            ) GROUP BY attempt ORDER BY attempt"""
         )
         if not seen:
             damaged = sum(damage.count for damage in self.damaged_lines)
