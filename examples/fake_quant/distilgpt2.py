@@ -49,9 +49,10 @@ def train(model, optimizer, batches, steps):
 
 def print_worst_layers(run_dir):
     lines = (run_dir / "events-000.jsonl").read_text(encoding="utf-8").splitlines()
-    stats = [e for e in map(json.loads, lines) if e["event"] == "quant_stats" and e["step"] == 0]
+    stats = [event for event in map(json.loads, lines) if event["event"] == "quant_stats"]
+    first = [event for event in stats if event["step"] == stats[0]["step"]]
     print("\nThe layers that lose most:")
-    for event in sorted(stats, key=lambda event: float(event["snr_db"]))[:5]:
+    for event in sorted(first, key=lambda event: float(event["snr_db"]))[:5]:
         zeroed = f"{event['flushed_fraction']:.0%} flushed to zero"
         print(f"  {event['name']:44} {float(event['snr_db']):5.1f} dB  {zeroed}")
 

@@ -147,6 +147,31 @@ def test_a_bad_rule_is_named_with_its_tensor(rule, message, device):
         watched(config_of(*rules), Net().to(device), data(1, device))
 
 
+def test_rules_that_do_not_do_what_they_say_are_warned_of():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16), seeded(3, 2, 8)
+    config = config_of(
+        {"select": "input:self_attn"},
+        {"select": "input:.#0", "rate": 0.5},
+        {"select": "input:self_attn#0", "observer": "range_abs_max", "window": 5},
+    )
+    with opwatch.Monitor(config, layer) as monitor:
+        for batch in monitor.batches([x, x]):
+            layer(batch, src_mask=torch.zeros(3, 3))
+    for event, rule, words in [
+        ("quant_mask_selected", 0, "also quantizes input:self_attn#attn_mask"),
+        ("quant_option_unused", 1, "sets rate, which its observer, abs_max, does not use"),
+        ("quant_rule_unused", 2, "quantized nothing"),
+    ]:
+        (warning,) = read_events(monitor.run_dir, event)
+        assert warning["rule"] == rule and words in warning["message"]
+
+
+def test_a_run_that_ends_before_the_start_step_is_warned_of():
+    _, monitor = watched(config_of({"select": "param:*"}, start_step=2), Net(), data(2))
+    (warning,) = read_events(monitor.run_dir, "quant_not_started")
+    assert "start_step 2" in warning["message"]
+
+
 def test_the_shipped_config_trains_under_autocast(device):
     model = Net().to(device)
     with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):

@@ -94,6 +94,16 @@ def test_a_transformed_parameter_is_replaced_only_inside_forward():
     assert not output.any()
 
 
+def test_modules_are_patched_only_while_a_parameter_transform_is_due():
+    (model, optimizer), original, patched = small_run(), nn.Module.__getattr__, []
+    due = plugin_that(lambda c: c.transform("param:*", lambda s: s.value, lambda step: step != 2))
+    with monitor_with({"probe": due}, model, optimizer):
+        for _ in range(4):
+            patched.append(nn.Module.__getattr__ is not original)
+            learn(model, optimizer, torch.randn(3, 4))
+    assert patched == [True, True, False, True] and nn.Module.__getattr__ is original
+
+
 def test_a_compiled_model_gives_its_modules_when_due_and_stays_compiled():
     (model, optimizer), runs = small_run(), []
 

@@ -53,14 +53,14 @@ class Parameters:
         # Patching empties Python's caches for every module class, so it is not done at each step.
         if taps and not self._taps:
             self._original = nn.Module.__getattr__
-            nn.Module.__getattr__ = self._replacement()  # type: ignore[method-assign, assignment]
+            nn.Module.__getattr__ = self._replacement()  # type: ignore[method-assign]
         elif self._taps and not taps:
             nn.Module.__getattr__ = self._original  # type: ignore[method-assign]
         if taps and taps != self._matched:
             self._matched, self._generation = taps, None
         self._taps = taps
 
-    def _replacement(self) -> Callable[[nn.Module, str], Any]:
+    def _replacement(self) -> Callable[..., Any]:
         original, calls, models = self._original, self._tracker.calls, self._tracker.models
 
         def __getattr__(module: nn.Module, name: str) -> Any:

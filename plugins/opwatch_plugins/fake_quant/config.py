@@ -29,6 +29,12 @@ class Rule(Scheme):
             fault = f"a dynamic scale has no history, so it cannot use {self.observer}"
         return fault and f"the rule for {self.select}: {fault}"
 
+    def idle_options(self) -> list[str]:
+        """Options that were changed, although the observer does not read them."""
+        read = {"abs_max": "", "range_abs_max": "window"}.get(self.observer, "rate")
+        changed = self.model_dump(include={"window", "rate"}, exclude_defaults=True)
+        return [option for option in changed if option != read]
+
     @cached_property
     def is_weight(self) -> bool:
         return bool(self.select.kind == "param")

@@ -33,6 +33,7 @@ class FakeQuant:
         self._rule_of: dict[str, int] = {}
         self._states: dict[str, Tensor] = {}
         self._idle_rules = {index for index, rule in enumerate(config.rules) if not rule.skip}
+        self._rules_with_masks: set[int] = set()
         self._used: dict[tuple[str, int], Call] = {}  # this step's calls, ready to repeat
         self._records: dict[str, Record] = {}
         self._outbox = Outbox()
@@ -73,6 +74,10 @@ class FakeQuant:
 
     @hookimpl
     def on_start(self) -> None:
+        for index, rule in enumerate(self.config.rules):
+            for option in rule.idle_options():
+                problem = f"sets {option}, which its observer, {rule.observer}, does not use"
+                self._warn("quant_option_unused", index, problem)
         if self.config.apply and any(
             r.select.kind in ("input", "module") for r in self.config.rules
         ):
@@ -101,11 +106,8 @@ class FakeQuant:
         self._report(wait=True)
         if error is None and self._rule_of:
             self._warn_of_idle_rules()
-        elif error is None and self.config.start_step >= max(self.context.step, 1):
-            message = (
-                f"{self.context.name}: nothing was quantized, because the run ended before "
-                f"start_step {self.config.start_step}"
-            )
+        elif error is None and (start := self.config.start_step) >= max(self.context.step, 1):
+            message = f"nothing was quantized, because the run ended before start_step {start}"
             self.context.log.warning("quant_not_started", message=message)
         if self.config.export and error is None:
             self.context.log.info("quant_export", path=self.export())
@@ -129,13 +131,21 @@ class FakeQuant:
         for fields in self._outbox.arrived(wait=wait):
             self.context.log.info("quant_stats", **fields)
 
+    def _warn(self, event: str, index: int, problem: str) -> None:
+        message = f"rule {index} ({self.config.rules[index].select}) {problem}"
+        self.context.log.warning(event, rule=index, message=message)
+
     def _warn_of_idle_rules(self) -> None:
+        cause = "no floating-point tensor that it matches got past the rules above it"
         for index in sorted(self._idle_rules):
-            message = (
-                f"{self.context.name}: rule {index} ({self.config.rules[index].select}) quantized "
-                "nothing: no floating-point tensor that it matches got past the rules above it"
-            )
-            self.context.log.warning("quant_rule_unused", rule=index, message=message)
+            self._warn("quant_rule_unused", index, f"quantized nothing: {cause}")
+
+    def _warn_of_mask(self, index: int, name: str) -> None:
+        """A scale frozen on unpadded batches is zero, and would wipe out later masks."""
+        if self.config.apply and index not in self._rules_with_masks:
+            self._rules_with_masks.add(index)
+            advice = "end the selector with #0 to take the first tensor alone"
+            self._warn("quant_mask_selected", index, f"also quantizes {name}: {advice}")
 
     def _transform(self, index: int, selected: Selected) -> Tensor:
         x: Tensor = selected.value
@@ -148,6 +158,8 @@ class FakeQuant:
         if not x.is_floating_point():  # token ids and masks, among a module's inputs
             return x
         self._idle_rules.discard(index)
+        if "mask" in selected.key and rule.select.pick is None:
+            self._warn_of_mask(index, name)
         try:
             call = self._plan(name, index, selected)
             if self.config.apply:
