@@ -61,9 +61,9 @@ def interleaved(workload, variants, rounds=3, steps=6, warm_up=2):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def show(title, times):
+def show(title, times, digits=1):
     """Each variant's throughput against that of the first."""
     base = next(iter(times.values()))
     print(title)
     for name, seconds in times.items():
-        print(f"  {name:28} {seconds * 1000:9.1f} ms  {base / seconds:.3f}", flush=True)
+        print(f"  {name:28} {seconds * 1000:9.{digits}f} ms  {base / seconds:.3f}", flush=True)

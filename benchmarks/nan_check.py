@@ -1,0 +1,191 @@
+"""What nan_check costs, beside the other ways to look for a NaN.
+
+python benchmarks/nan_check.py [scan] [every_op] [replay] [compiled]
+"""
+
+import argparse
+import statistics
+import warnings
+from contextlib import contextmanager
+
+import torch
+from timing import interleaved, now, show, unwatched, watched
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from workloads import DEVICE, FULL_SIZE, STANDARD, build
+
+import opwatch
+from opwatch.gpu.budget import Budget
+from opwatch.gpu.slots import Slots
+from opwatch.scan.scanner import Scanner
+
+
+def checked(**options):
+    return watched({"sample_id": "id", "plugins": {"nan_check": options}})
+
+
+class DoesNothing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+class IsFinite(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for output in tree_leaves(result):
+            if torch.is_tensor(output) and output.is_floating_point():
+                bool(output.isfinite().all())
+        return result
+
+
+@contextmanager
+def hugging_face(workload):
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    DebugUnderflowOverflow(workload.model)
+    yield
+    for module in workload.model.modules():
+        module._forward_hooks.clear()
+
+
+def scan():
+    scanner = Scanner(lambda device, width: Slots(device, width, Budget(None, None)))
+    print("Scan of 1 GiB")
+    for dtype in (torch.float32, torch.bfloat16):
+        tensor = torch.randn(2**30 // dtype.itemsize, dtype=dtype, device="cuda")
+        spoiled = tensor.masked_fill(tensor > 0, torch.nan)
+        variants = {
+            "torch.sum": tensor.sum,
+            "scan": lambda t=tensor: scanner.start([(t, None)], 16),
+            "scan, half of it NaN": lambda t=spoiled: scanner.start([(t, None)], 16),
+            "isfinite().all()": lambda t=tensor: t.isfinite().all(),
+        }
+        times = {name: [] for name in variants}
+        for _ in range(7):
+            for name, function in variants.items():
+                function()
+                start = now()
+                for _ in range(20):
+                    function()
+                times[name].append((now() - start) / 20)
+        scanner.collect()
+        show(str(dtype), {name: statistics.median(each) for name, each in times.items()}, digits=3)
+
+
+def waits_and_memory(workload, variant):
+    """In a steady step: the host's waits for the GPU, and the peak of device memory in MiB."""
+    with variant(workload) as monitor:
+        batches = iter(monitor.batches([workload.batch] * 6) if monitor else [workload.batch] * 6)
+        for _ in range(3):
+            workload.step(next(batches))
+        torch.cuda.reset_peak_memory_stats()
+        waits, synchronize = [], torch.cuda.Event.synchronize
+        torch.cuda.Event.synchronize = lambda event: waits.append(synchronize(event))
+        with warnings.catch_warnings(record=True) as implicit:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            for batch in batches:
+                workload.step(batch)
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.Event.synchronize = synchronize
+        waits += [each for each in implicit if "synchronizing" in str(each.message)]
+        return len(waits) / 3, torch.cuda.max_memory_allocated() / 2**20
+
+
+def show_extras(workload, variant):
+    if FULL_SIZE:
+        base, ours = waits_and_memory(workload, unwatched), waits_and_memory(workload, variant)
+        print(f"  extra waits a step {ours[0] - base[0]:.2f}, memory {ours[1] - base[1]:.1f} MiB")
+
+
+def every_op(workloads):
+    ours = {"every_op": checked(), "a mode that does nothing": lambda _: DoesNothing()}
+    others = {
+        "detect_anomaly": lambda _: torch.autograd.set_detect_anomaly(True),
+        "DebugUnderflowOverflow": hugging_face,
+        "isfinite().all()": lambda _: IsFinite(),
+    }
+    for name, workload in workloads():
+        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds=5, steps=4))
+        show("", interleaved(workload, {"unwatched": unwatched} | others, 1, steps=2, warm_up=1))
+        show_extras(workload, checked())
+
+
+def diagnosis_seconds(workload, action):
+    """How much longer a step takes when it is bad, its bundle included."""
+    poisoned = []
+
+    def poison(module, args, output):
+        return output * torch.ones_like(output[..., :1]).log().reciprocal() if poisoned else output
+
+    layers = [
+        m for m in workload.model.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Embedding)
+    ]
+    with (
+        layers[0].register_forward_hook(poison),
+        checked(mode="replay", action=action)(workload) as monitor,
+    ):
+        try:
+            for number, batch in enumerate(monitor.batches([workload.batch] * 4)):
+                if number == 2:
+                    start = now()
+                    workload.step(batch)
+                    healthy = now() - start
+                    poisoned.append(True)
+                    start = now()
+                else:
+                    workload.step(batch)
+        except opwatch.NonFiniteError as error:
+            assert error.finding.op == "aten.reciprocal", error.finding
+        return now() - start - healthy
+
+
+def replay(workloads):
+    variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
+    for name, workload in workloads():
+        times = interleaved(workload, variants, rounds=5, steps=8)
+        show(name, times)
+        show_extras(workload, variants["replay"])
+        for action in ("raise", "skip"):
+            steps = diagnosis_seconds(workload, action) / times["unwatched"]
+            print(f"  diagnosis under {action}: {steps:.1f} steps' time", flush=True)
+        workload.optimizer = type(workload.optimizer)(
+            workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
+        )
+        show(f"{name}, not fused", interleaved(workload, variants, rounds=5, steps=6))
+
+
+def compiled():
+    workload = build("gpt2")
+    workload.model = torch.compile(workload.model, backend="inductor" if FULL_SIZE else "aot_eager")
+    counters = torch._dynamo.utils.counters
+
+    def graphs():
+        return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+    workload.step(workload.batch)
+    before = graphs()
+    variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
+    show("gpt2, compiled", interleaved(workload, variants, rounds=5, steps=12))
+    print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["scan", "every_op", "replay", "compiled"])
+    parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=STANDARD)
+    args = parser.parse_args()
+    print(torch.cuda.get_device_name() if FULL_SIZE else DEVICE, "torch", torch.__version__)
+    warnings.filterwarnings("ignore", "Anomaly Detection")
+
+    def workloads():
+        return ((name, build(name)) for name in args.workloads)
+
+    parts = {"scan": scan, "compiled": compiled}
+    parts |= {"every_op": lambda: every_op(workloads), "replay": lambda: replay(workloads)}
+    for part in args.parts:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    main()
