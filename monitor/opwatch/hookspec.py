@@ -36,7 +36,8 @@ def on_close(error: BaseException | None) -> None:
 def wrap_batches(batches: Iterator[Batch], training: bool | None) -> Iterator[Batch] | None:
     """`monitor.batches()` was called. Return the iterator to go on with, or None to keep it.
 
-    `training` is the caller's argument: None leaves it to be inferred.
+    `training` is the caller's argument: None leaves it to be inferred. With another iterator,
+    `len(monitor.batches(...))` raises, unless that has `keeps_count = True`.
     """
 
 

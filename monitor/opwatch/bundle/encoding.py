@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.events.encoding import plain
 
 VERSION = 1
 INDEX_FILE, TENSOR_FILE = "bundle.json", "tensors.safetensors"
@@ -45,7 +44,7 @@ class Packer:
             numeric = value.ndim and value.dtype.kind in "biufc"
             value = torch.from_numpy(np.array(value)) if numeric else value.tolist()
         if value is None or isinstance(value, bool | int | str):
-            return plain(value)
+            return value
         if isinstance(value, Tensor):
             return self._pack_tensor(value, found)
         if isinstance(value, float | complex):

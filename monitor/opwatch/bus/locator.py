@@ -24,6 +24,7 @@ _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 class Locator:
     def __init__(self, calls: Calls) -> None:
         self.updating = False  # an optimizer is stepping
+        self.in_backward = False  # also while its final callbacks run, outside any node
         self._calls = calls
         self._stack = calls.stack
         # Autograd numbers its nodes; those below `_ends[i]` were made by `_places[i]` or earlier.
@@ -50,8 +51,8 @@ class Locator:
             return self._locate_in_backward(name, node, frame, outputs)
         module, enclosing = self._stack[-1] if self._stack else (None, None)
         site = find_site(frame, enclosing)
-        if self.updating:
-            return Place(name, "optimizer", None, site, None)
+        if self.updating or self.in_backward:
+            return Place(name, "optimizer" if self.updating else "backward", None, site, None)
         place = Place(name, "forward", module, site, None)
         if (end := _torch.next_node_number()) != self._last_end:
             self._add_nodes(end, place)

@@ -29,7 +29,6 @@ def replace(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
 class Patches:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._in_backward = False
         # The last loss that GradScaler scaled: the result, the loss itself and the scale.
         self._scaled: tuple[weakref.ref[Tensor] | None, Any, Tensor] | None = None
 
@@ -96,7 +95,8 @@ class Patches:
         return _torch.never_compiled(patched)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward:  # a reentrant checkpoint's
+        locator = self._tracker.bus.locator
+        if locator.in_backward:  # a reentrant checkpoint's
             return original(tensors, *args, **kwargs)
         if not isinstance(tensors, Tensor | list | tuple | torch.autograd.graph.GradientEdge):
             tensors = tuple(tensors)
@@ -111,11 +111,11 @@ class Patches:
                 factor = scale
         self._tracker.before_backward(roots, scale, factor)
         del roots, given
-        self._in_backward = True
+        locator.in_backward = True
         try:
             value = original(tensors, *args, **kwargs)
         finally:
-            self._in_backward = False
+            locator.in_backward = False
         self._tracker.after_backward()
         return value
 

@@ -44,8 +44,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def cause_of(origin: Origin) -> str:
-    if origin.is_input:
-        return "the value was there before the model read it"
     if origin.sort is UNSET:
         return "uninitialised memory, or the output of a kernel that is no PyTorch op"
     if origin.sort is REMOTE:

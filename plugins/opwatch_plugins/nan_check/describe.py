@@ -16,6 +16,7 @@ from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 
 MAX_LISTED_TENSORS = 20
 MAX_LISTED_SAMPLES = 1024
+_GIVEN = "the value was there before the model read it"
 _VALUES = (math.nan, math.inf, -math.inf)
 
 
@@ -41,8 +42,8 @@ class Describer:
         fields = _tensor_fields(origin.dtype, origin.shape, origin.tally)
         fields |= {"cause": cause_of(origin), "kind": _kind(origin.kind)}
         rows = origin.rows
-        if origin.is_input or place is None:
-            fields |= {"phase": "input", "source": place and place.source}
+        if place is None or (origin.is_input and (damage or not origin.is_written)):
+            fields |= {"phase": "input", "source": place and place.source, "cause": _GIVEN}
             if (found := self._find_input(origin, damage, passes, of_pass)) is not None:
                 fields |= _input_fields(found)
                 of_pass, rows = found.of_pass, found.tally.rows or rows
@@ -91,7 +92,7 @@ class Describer:
         """Parameters or optimizer state are bad, after the update of a step or before any."""
         fields = _guarded_fields(damage[0])
         if updated_in is None:
-            fields |= {"phase": "input", "cause": "the value was there before the model read it"}
+            fields |= {"phase": "input", "cause": _GIVEN}
         else:
             what = "parameter" if damage[0].to.role == "param" else "optimizer's state"
             cause = f"an update with finite gradients left the value in the {what}"

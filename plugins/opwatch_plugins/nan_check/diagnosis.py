@@ -47,6 +47,9 @@ class Verdict:
     of_pass: Pass | None = None
     call: OpCall | str = "an op's inputs are kept only when a step is run again, in mode: replay"
 
+    def with_damage(self, labels: list[str]) -> Verdict:
+        return replace(self, finding=self.finding and replace(self.finding, damage=labels))
+
     def noting(self, note: str) -> Verdict:
         return replace(self, finding=self.finding and with_note(self.finding, note))
 
@@ -79,10 +82,15 @@ class Diagnosis:
         if origin.sort is OUTSIDE and origin.place is None:
             unseen = "no op on the bus wrote the value: a hook, a custom kernel or NumPy did"
             return self.untraced(damage, passes, None).noting(unseen)
-        verdict = self.of_trace(trace, damage, passes)
-        if scaled and verdict.standing <= Standing.LEFT_OUT and _grows_with_scale(origin):
-            return replace(verdict, standing=Standing.ROUTINE)
-        return verdict
+        return _unless_routine(self.of_trace(trace, damage, passes), origin, scaled)
+
+    def sent(self, step: Step, scaled: bool) -> Verdict | None:
+        """The damage may lie in another rank's shard alone."""
+        self._ledger.settle(wait=True)
+        trace = likeliest(t for t in self._ledger.sent if t.origin.moment.step == step.index)
+        if trace is None:
+            return None
+        return _unless_routine(self.of_trace(trace, [], step.passes), trace.origin, scaled)
 
     def of_trace(
         self,
@@ -133,6 +141,7 @@ class Diagnosis:
         """The verdict on the step run again, and whether all of the loss was run."""
         guard = self._guard
         self._ledger.restart(keep_calls=True)
+        self._ledger.sent.clear()
         try:
             with step.rerun(zero_gradient) as rerun:
                 role: Role = "loss" if rerun.complete else "output"
@@ -165,6 +174,12 @@ def is_scaled(step: Step, damage: Sequence[Damage]) -> bool:
     if step.loss_scale is None or any(each.to.role != "param_grad" for each in damage):
         return False
     return step.overflowed and float(step.loss_scale) > LOWEST_SCALE
+
+
+def _unless_routine(verdict: Verdict, origin: Origin, scaled: bool) -> Verdict:
+    if scaled and verdict.standing <= Standing.LEFT_OUT and _grows_with_scale(origin):
+        return replace(verdict, standing=Standing.ROUTINE)
+    return verdict
 
 
 def _grows_with_scale(origin: Origin) -> bool:

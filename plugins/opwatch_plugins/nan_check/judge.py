@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
@@ -55,7 +55,9 @@ class Judge:
         self.let_through = False
 
     def traced(self, step: Step, damage: Sequence[Damage]) -> None:
-        verdict = self._diagnosis.traced(damage, step.passes, is_scaled(step, damage))
+        scaled = is_scaled(step, damage)
+        verdict = self._diagnosis.traced(damage, step.passes, scaled)
+        verdict = self._find_sender(step, verdict, scaled)
         if self._config.strict and not any(each.is_lasting for each in damage):
             verdict = self.strict_verdict(step) or verdict
         if (replay := self.replay) is not None and step.replaying:
@@ -92,7 +94,8 @@ class Judge:
                 return
             verdict = probe
         if self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
-            self.warnings_in_a_row += 1
+            self._reporter.count_again()
+            self._go_on(damage, lasting=False)
         elif self._config.action == "raise" and all(can_replay):
             self.replay = Replay(step.index, verdict, checks, step.why_inexact)
             self._ledger.restart(keep_calls=True)
@@ -137,9 +140,7 @@ class Judge:
             self.skips_in_a_row += 1
             step.skip()
         else:
-            self.warnings_in_a_row += 1
-            self.let_through = not lasting
-            self._give_up(damage)
+            self._go_on(damage, lasting)
 
     def give_up_replay(self, raising: bool = True) -> None:
         replay, self.replay = self.replay, None
@@ -156,9 +157,8 @@ class Judge:
         verdict, complete = self._rerun(step, optimizers, zero_gradient=False)
         if self._lowest(step, verdict)[0] in _NO_FAULT:
             verdict = self._after_clean_run(step, verdict, first, step.why_inexact, complete)
-        elif verdict.finding is not None and first.finding is not None:
-            seen = first.finding.damage  # what the loop's own run ruined
-            verdict = replace(verdict, finding=replace(verdict.finding, damage=seen))
+        elif first.finding is not None:
+            verdict = verdict.with_damage(first.finding.damage)  # that of the loop's own run
         self.conclude(step, verdict, damage)
 
     def _after_clean_run(
@@ -191,9 +191,18 @@ class Judge:
     ) -> tuple[Verdict, bool]:
         self.rerunning = True
         try:
-            return self._diagnosis.rerun(step, optimizers, zero_gradient)
+            verdict, complete = self._diagnosis.rerun(step, optimizers, zero_gradient)
         finally:
             self.rerunning = False
+        return self._find_sender(step, verdict, not zero_gradient and is_scaled(step, [])), complete
+
+    def _find_sender(self, step: Step, verdict: Verdict, scaled: bool) -> Verdict:
+        """If the ranks with damage all got it from a collective, ask who put it in."""
+        if self._lowest(step, verdict)[0] != Standing.FROM_ANYWHERE:
+            return verdict
+        damage = next(filter(None, _share(step, verdict.finding and verdict.finding.damage)), [])
+        sent = self._diagnosis.sent(step, scaled)
+        return verdict if sent is None else sent.with_damage(damage)
 
     def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
         action = self._config.action
@@ -207,6 +216,11 @@ class Judge:
             return "raise", f"{self.skips_in_a_row} steps in a row were skipped before (max_skips)"
         return "skip", "an earlier optimizer's update stays" if step.partly_applied else ""
 
+    def _go_on(self, damage: Sequence[Damage], lasting: bool) -> None:
+        self.warnings_in_a_row += 1
+        self.let_through = not lasting
+        self._give_up(damage)
+
     def _give_up(self, damage: Sequence[Damage]) -> None:
         """What stays bad would otherwise raise the alarm at every step."""
         for each in damage:
@@ -217,8 +231,11 @@ class Judge:
         self, step: Step | None, verdict: Verdict, lasting: bool = False
     ) -> tuple[int, int, bool, bool]:
         """The standing that counts, its rank, any rank's `lasting`, and whether it is a guess."""
-        all_ranks = _share(step, [verdict.standing, verdict.order, self._context.rank, lasting])
-        standing, _, rank, _ = min(all_ranks)
+        batch = None if verdict.of_pass is None else verdict.of_pass.batch
+        borrowed = batch is not None and batch.borrowed  # then its owner has the same fault
+        mine = [verdict.standing, borrowed, verdict.order, self._context.rank, lasting]
+        all_ranks = _share(step, mine)
+        standing, _, _, rank, _ = min(all_ranks)
         unsure = standing == Standing.FROM_ANYWHERE and len(all_ranks) > 1
         return standing, rank, any(each[-1] for each in all_ranks), unsure
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opwatch.plugin import Context, Op, OpCall, Scanner, ScanResults
 from opwatch_plugins.nan_check.flow import Flow, likeliest
-from opwatch_plugins.nan_check.values import COMPUTED, MOVED, Grade, Origin, Trace, Value
+from opwatch_plugins.nan_check.values import COMPUTED, MOVED, REMOTE, Grade, Origin, Trace, Value
 
 SUSPECT_EPOCHS = 100
 MAX_WAITING = 4
@@ -31,6 +31,8 @@ class Ledger:
         self.outputs: dict[int, Trace] = {}
         #: Overflows that a division made finite, each with the division.
         self.hidden: list[tuple[Trace, Value]] = []
+        #: The accidents that went into a collective lately.
+        self.sent: deque[Trace] = deque(maxlen=64)
         self._strict = strict
         self._max_call_bytes = self._call_room = max_call_bytes
         self._waiting: deque[tuple[list[Value], ScanResults]] = deque()
@@ -71,6 +73,8 @@ class Ledger:
                 self._explain(value)
             elif not value.scanned:
                 flow.pass_on(value)
+                if value.sort is REMOTE and (trace := likeliest(value.traces)):
+                    self._note_sent(trace)
             if value.divisor is not None:
                 self._check_divisor(value)
             value.parents = nothing
@@ -93,6 +97,11 @@ class Ledger:
         if self._strict and is_output and (trace := likeliest(value.traces)):
             self.outputs.setdefault(trace.origin.order, trace)
 
+    def _note_sent(self, trace: Trace) -> None:
+        is_new = not self.sent or self.sent[-1].origin is not trace.origin
+        if is_new and trace.grade >= Grade.FAMILIAR and trace.origin.sort is not REMOTE:
+            self.sent.append(trace)
+
     def _check_divisor(self, value: Value) -> None:
         assert value.divisor is not None
         trace, value.divisor = likeliest(value.divisor.traces[1:]), None
@@ -109,7 +118,11 @@ class Ledger:
 
 
 def _is_overflow(origin: Origin) -> bool:
-    return origin.sort is COMPUTED and not (origin.pole or origin.turned or origin.is_written)
+    return (
+        origin.sort is COMPUTED
+        and origin.pole is False
+        and not (origin.turned or origin.is_written)
+    )
 
 
 def _tensors(value: Any) -> list[Tensor]:

@@ -21,13 +21,19 @@ class Reporter:
     def __init__(self, context: Context, max_bundle_bytes: int) -> None:
         self._context, self._max_bundle_bytes = context, max_bundle_bytes
         self._occurrences = Counter[tuple[object, ...]]()
+        self._last_key: tuple[object, ...] = ()
         self._bundles = 0
+
+    def count_again(self) -> None:
+        """A step that is not looked into is taken to have gone as the last bad one did."""
+        self._occurrences[self._last_key] += 1
 
     def report(self, verdict: Verdict, action: str, bundle: bool = True) -> Finding:
         assert verdict.finding is not None
         finding = verdict.finding
         key = finding.phase, finding.op, finding.module, finding.source, finding.kind, bundle
         self._occurrences[key] += 1
+        self._last_key = key if bundle else self._last_key
         finding = replace(finding, action=action, occurrences=self._occurrences[key])  # type: ignore[arg-type]
         if action == "warn" and not is_notable(finding.occurrences):
             return finding

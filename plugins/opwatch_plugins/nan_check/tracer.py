@@ -29,6 +29,7 @@ from opwatch_plugins.nan_check.values import (
 
 MAX_OPEN_VALUES = 20_000
 HELD_VALUES = 32  # in a rerun, whose inputs are kept until it is known who needs them
+MAX_IN_FLIGHT = 16
 _FLOAT16_MAX = 65504.0
 _tracers = itertools.count()
 _readable, _on_host = Scanner.readable, Scanner.on_host
@@ -54,6 +55,7 @@ class Tracer:
         self._rules: dict[object, Rule] = {}
         self._looking = Rule("opwatch.look", pointwise=False)
         self._moment = Moment(0, -1, 0, True)
+        self._sent: list[Value] = []  # what the collectives of this pass have left
         self._before_writing: dict[Place, tuple[list[list[Value]], OpCall | None]] = {}
 
     @hookimpl
@@ -230,7 +232,10 @@ class Tracer:
     def _look(self, tensor: Tensor, known: Value | None, place: Place | None, jobs: Jobs) -> Value:
         epoch = self._ledger.epoch
         value = Value(place, self._looking, [known] if known else [], self._moment, epoch, tensor)
-        if known is None or known.until < epoch:
+        if known is None and self._sent and place is not None and place.name == "aten.copy_":
+            # Gloo works in memory of its own, and copies the result out when it is waited for.
+            value.sort, value.parents = REMOTE, self._sent[-MAX_IN_FLIGHT:]
+        elif known is None or known.until < epoch:
             value.sort = OUTSIDE
         elif known.vague:
             value.sort, value.place = known.sort, known.place
@@ -267,6 +272,8 @@ class Tracer:
             if tensor is not None:
                 value = self._unscanned(op.place, rule, parents, tensor)
                 value.sort, value.vague = sort, True
+                if sort is REMOTE:
+                    self._sent = [*self._sent[-MAX_IN_FLIGHT:], value]
                 if sort is UNSET and not op.schema.writes:
                     setattr(tensor.untyped_storage(), self._tag, value)
                 else:
@@ -306,7 +313,7 @@ class Tracer:
             (p for p in value.parents if p is known or (p.place is None and known in p.parents)),
             None,
         )
-        probed = op.place.phase == "backward" and value.dtype is torch.float16
+        probed = op.place.phase != "optimizer" and value.dtype is torch.float16
         if probed and not op.schema.writes and (stored := _readable(divisor)) is not None:
             quotient = torch.zeros((), dtype=stored.dtype) / stored
             value.probe = self._unscanned(None, self._looking, [], quotient)
@@ -322,6 +329,8 @@ class Tracer:
     def _follow_pass(self) -> None:
         current, moment = self._context.current_pass, self._moment
         if current.number != moment.pass_number or (moment.before_model and current.call_count):
+            if current.number != moment.pass_number:
+                self._sent = []
             called = bool(current.call_count)
             samples = current.size or 0 if called else 0
             self._moment = Moment(self._context.step, current.number, samples, not called)
