@@ -40,6 +40,7 @@ def _render(folder: Folder, verdict: Row, lines: Row, detail: float) -> bytes:
     quantized = verdict["quantization"][: int(MOST_QUANTIZED * detail)]
     data = lines | {
         "layers": axes,
+        "culprit": ((verdict["first_failure"] or {}).get("finding") or {}).get("module"),
         "histograms": axes and layers.histograms(folder.database, len(axes["tensors"]), detail),
         "quantization": [layer | {"format": wording.quant_format(layer)} for layer in quantized],
     }

@@ -68,6 +68,7 @@ def finding_facts(finding: Row, most: int) -> dict[str, str]:
     counts = [f"{n:,} {_COUNTED[kind]}" for kind, n in (finding["counts"] or {}).items() if n]
     tensor = finding["dtype"] and f"{finding['dtype']} {finding['shape']} with {', '.join(counts)}"
     bad = zip(finding["indices"] or (), finding["values"] or (), strict=False)
+    damage, occurrences = finding["damage"] or [], finding["occurrences"] or 1
     samples = list(finding["samples"] or ())
     for index, content in enumerate((finding["contents"] or [])[: len(samples)]):
         samples[index] = f'{samples[index]} "{content}"'
@@ -79,7 +80,9 @@ def finding_facts(finding: Row, most: int) -> dict[str, str]:
         "tensor": ", ".join(filter(None, (finding["tensor"], tensor))),
         "first": finding["shape"] and ", ".join(f"{at} = {value}" for at, value in bad),
         "samples": samples and "among " * bool(finding["whole_batch"]) + some(samples, most),
-        "damage": some(finding["damage"] or [], most),
+        # The finding itself holds only the first few, so their number says nothing.
+        "damage": ", ".join([*damage[:most], "..."] if damage[most:] else damage),
+        "repeats": occurrences > 1 and f"{occurrences:,} times by this step",
         "note": finding["note"],
         "bundle": finding["bundle"],
     }

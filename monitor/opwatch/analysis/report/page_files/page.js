@@ -135,7 +135,11 @@ async function heatMap({ tensors, spans, planes }, bytes, onPick) {
     let zmin = extreme(finite, Math.min) ?? 0, zmax = extreme(finite, Math.max) ?? 0;
     if (colouring === "relative") zmin = -(zmax = Math.min(Math.max(-zmin, zmax, 0.3), 2));
     if (zmin === zmax) zmax += 1;
-    const ticks = indices(5).map((i) => zmin + ((zmax - zmin) * i) / 4);
+    let ticks = indices(5).map((i) => zmin + ((zmax - zmin) * i) / 4);
+    if (colouring !== "linear" && zmax - zmin >= 2) {
+      const decades = Math.floor(zmax) - Math.ceil(zmin) + 1;
+      ticks = spread(decades, 6).map((i) => Math.ceil(zmin) + i);
+    }
     const common = { type: "heatmap", x, y: indices(shown.length), text, hoverinfo: "text", hoverongaps: false };
     const labelled = spread(shown.length, Math.max(50, shown.length / 7));
     const rowHeight = Math.max(2, Math.min(18, 700 / shown.length)); // so that no row falls between pixels
@@ -164,7 +168,7 @@ async function heatMap({ tensors, spans, planes }, bytes, onPick) {
   element("layers-chart").on("plotly_click", ({ points }) => onPick(shown[points[0].y], points[0].x));
 }
 
-async function histograms({ tensors: records }, tensors) {
+async function histograms({ tensors: records }, tensors, culprit) {
   const chosen = () => records[element("tensor").value]
     .map(([step, rank, start, counts, zero, nan, inf]) => ({ step, rank, start, counts, zero, nan, inf }));
 
@@ -207,6 +211,7 @@ async function histograms({ tensors: records }, tensors) {
   }
 
   fill("tensor", Object.keys(records).map((y) => [tensors[y].label, y]), () => showTensor());
+  element("tensor").value = Object.keys(records).find((y) => tensors[y].label === `module:${culprit}`) ?? Object.keys(records)[0];
   element("record").addEventListener("input", showRecord);
   await showTensor();
   return (y, step) => {
@@ -258,7 +263,7 @@ async function main() {
   const data = await (await unpack("data")).json();
   if (data.timeline) await timeline(data.timeline);
   if (data.layers) {
-    const pick = data.histograms ? await histograms(data.histograms, data.layers.tensors) : () => {};
+    const pick = data.histograms ? await histograms(data.histograms, data.layers.tensors, data.culprit) : () => {};
     await heatMap(data.layers, new Uint8Array(await (await unpack("cells")).arrayBuffer()), pick);
   }
   if (data.quantization.length) await quantization(data.quantization);

@@ -1,0 +1,124 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import opwatch
+from recorded_runs import HOSTILE, line, samples, step_line, train, write_run
+from support import ROOT
+
+
+@pytest.fixture
+def verdict(cli):
+    def verdict(run_dir):
+        status, out, err = cli("report", run_dir, "--json")
+        assert status == 0, err
+        return json.loads(out, parse_constant=pytest.fail)
+
+    return verdict
+
+
+def test_the_verdict_on_a_failed_run(verdict, cli, failed_run):
+    found = verdict(failed_run)
+    failure = found["first_failure"]
+    assert (found["status"], found["world_size"], found["steps"]["count"]) == ("failed", 2, 8)
+    assert found["versions"]["torch"] == torch.__version__
+    assert (failure["type"], failure["step"], failure["rank"]) == ("finding", 8, 1)
+    assert (failure["finding"]["op"], failure["finding"]["module"]) == ("aten.sqrt", "root")
+    assert failure["finding"]["samples"] == [f"={HOSTILE}"]
+    (spike,) = [warning for warning in found["warnings"] if warning["kind"] == "loss_spike"]
+    assert (spike["step"], spike["ranks"], spike["before_failure"]) == (6, [0, 1], True)
+    assert found["quantization"][0]["name"] == "param:head.weight"
+    out = cli("report", failed_run)[1]
+    assert "First failure, at step 8 on rank 1: NaN born in aten.sqrt (forward)" in out
+    assert "the loss jumped" in out
+    assert all(map(str.isprintable, out.splitlines()))
+
+
+def test_a_healthy_run(verdict, cli):
+    found = verdict(train("run", {"nan_check": {}}))
+    assert (found["status"], found["first_failure"], found["warnings"]) == ("finished", None, [])
+    assert cli("report", "run")[1].endswith("No failure is on record.\n")
+
+
+def test_skipped_steps(verdict, cli):
+    data = samples()
+    for index in 4, 9, 17:
+        data[index]["x"] = data[index]["x"] - 100
+    found = verdict(train("run", {"nan_check": {"action": "skip"}}, data))
+    assert (found["status"], found["skipped_steps"]) == ("finished", [1, 2, 4])
+    assert (found["first_failure"]["type"], found["first_failure"]["step"]) == ("finding", 1)
+    assert "3 steps: 1-2, 4" in cli("report", "run")[1]
+
+
+def test_a_nan_in_evaluation_is_only_a_warning(verdict):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    config = {"run_dir": "run", "plugins": {"nan_check": {}}}
+    with opwatch.Monitor(config, model, optimizer) as monitor, torch.no_grad():
+        for x in monitor.batches([torch.full((1, 1), torch.nan)], training=False):
+            model(x)
+    found = verdict("run")
+    assert (found["first_failure"], found["finding_count"]) == (None, 1)
+    assert [warning["event"] for warning in found["warnings"]] == ["nonfinite"]
+
+
+LATER = "2026-01-02T09:00:00+00:00"
+FINDING = line("nonfinite", 3, 1, plugin="n", level="error", timestamp=LATER)
+CRASH = line("end", 3, error="RuntimeError: connection closed")
+
+
+@pytest.mark.parametrize(
+    ("events", "first", "status"),
+    [
+        ([step_line(3, "nan"), CRASH, FINDING], ("finding", 3, 1), "failed"),
+        ([step_line(2, "inf"), CRASH, FINDING], ("loss", 2, 0), "failed"),
+        ([line("stuck", 3, 1, level="error"), CRASH], ("error", 3, 1), "failed"),
+        ([CRASH], ("exception", 3, 0), "failed"),
+        ([FINDING, step_line(0, "nan", attempt=1)], ("finding", 3, 1), "unfinished"),
+        ([CRASH, line("end", attempt=1, error=None)], ("exception", 3, 0), "finished"),
+        ([line("end", error="KeyboardInterrupt: ")], None, "interrupted"),
+        ([line("end", error=None), step_line(0, rank=1)], None, "unfinished"),
+    ],
+)
+def test_what_went_wrong_first(verdict, cli, events, first, status):
+    found = verdict(write_run("run", events))
+    failure = found["first_failure"]
+    assert (failure and (failure["type"], failure["step"], failure["rank"])) == first
+    assert found["status"] == status
+    assert cli("report", "run", "--html", "page.html")[0] == 0
+
+
+def test_a_busy_run_still_fits_one_screen(cli):
+    events = [step_line(step, skipped=step % 2 == 0) for step in range(300)]
+    events += [line(f"w{i % 50}", i, level="warning", message="a\nb" * 999) for i in range(300)]
+    events += [FINDING | {"step": step} for step in range(200, 300, 2)]
+    events += [line("quant_stats", name=f"n{i}", snr_db=99 - i, plugin="q") for i in range(99)]
+    events += [line("quant_stats", 1, name="n98", snr_db="inf", plugin="q")]
+    lines = cli("report", write_run("run", events))[1].splitlines()
+    assert len(lines) <= 30
+    assert max(map(len, lines)) <= 220
+    assert "99 warnings came after the first failure." in lines
+    assert [text.split()[0] for text in lines[-5:]] == ["n97", "n96", "n95", "n98", "n94"]
+
+
+def test_a_page_that_cannot_be_written(cli):
+    log = write_run("run", [step_line(0)]) / "events-000.jsonl"
+    before = log.read_bytes()
+    assert cli("report", "run", "--html", log)[0] == 2
+    assert log.read_bytes() == before
+    status, out, err = cli("report", "run", "--html", "run")
+    assert (status, "after 1 step" in out, "cannot write run" in err) == (2, True, True)
+    assert cli("report", "run", "--html", "new/page.html")[0] == 0
+    assert Path("new/page.html").exists()
+
+
+def test_the_pictured_example(verdict):
+    script = (ROOT / "examples/unstable_attention.py").read_text()
+    Path("train.py").write_text(script.replace("1.03", "1.5"))  # the same end, sooner
+    with pytest.raises(opwatch.NonFiniteError), opwatch.Monitor(ROOT / "configs/report.yaml"):
+        runpy.run_path("train.py", run_name="__main__")
+    finding = verdict("runs/unstable")["first_failure"]["finding"]
+    assert (finding["op"], finding["cause"]) == ("aten.exp", "float32 overflow")
