@@ -29,7 +29,15 @@ def records(first_step: int, steps: int, parts_at: int) -> str:
     def noise(salt: int) -> str:
         return f"(hash(i, {salt}, step >= {parts_at}) / 2 ** 64)"
 
-    counts = "num_zero num_nan num_inf fp16_overflow fp16_flush fp8_overflow fp8_flush".split()
+    counts = [
+        "num_zero",
+        "num_nan",
+        "num_inf",
+        "fp16_overflow",
+        "fp16_flush",
+        "fp8_overflow",
+        "fp8_flush",
+    ]
     rare = ("num_nan", "num_inf", "fp16_overflow", "fp8_overflow")
     counted = [
         f"({noise(n)} * {0 if c in rare else 9999})::BIGINT AS {c}" for n, c in enumerate(counts)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gloo_ranks import run_ranks
-from opwatch.analysis.diff import stats, values
+from opwatch.analysis.diff import dumps, stats, values
 from opwatch.analysis.diff.result import Tolerance
 from recorded_runs import DUMP, HOSTILE, STATS, samples, train
 
@@ -112,6 +112,20 @@ def test_a_loss_that_differs_between_recorded_steps(diff):
 
 def _dump_on_ranks(rank, world):
     train("ranks", {"dump": DUMP}, samples()[rank::world], lr=0, epochs=2)
+
+
+def test_dumps_in_many_files(diff, monkeypatch):
+    plugins = {"dump": DUMP | {"params": ["*"]}}
+    for run, data in ("a", samples()), ("b", samples()[::-1]):
+        for step in range(6):  # each attempt has files of its own
+            train(run, plugins, data[4 * step : 4 * step + 4], lr=0, start_step=step)
+    for values_at_once in 1, 150, 10**6:
+        monkeypatch.setattr(dumps, "VALUES_AT_ONCE", values_at_once)
+        found = diff("a", "b", "--rtol", "1e-6")
+        assert (found["alike"], found["compared"]) == (
+            True,
+            {"stats": 0, "fields": 48, "params": 24},
+        )
 
 
 def test_fields_pair_by_id_in_any_order_and_on_any_ranks(diff, cli):

@@ -22,7 +22,7 @@ def create(database: Database) -> None:
         GROUP BY key ORDER BY count(*) DESC, key LIMIT {MOST_FIELDS + len(columns.HEAD)}"""
     )
     taken, extra = {*columns.HEAD, "data"}, []
-    for field in sorted(fields, key=lambda field: field["key"]):
+    for field in fields:
         if (name := field["key"]).lower() not in taken:  # SQL ignores case
             taken.add(name.lower())
             extra.append(f"{_typed(name, {*field['types']})} AS {sql.identifier(name)}")

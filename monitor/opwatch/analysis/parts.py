@@ -23,6 +23,7 @@ class Part:
     path: Path
     plugin: str
     schema: pa.Schema
+    values: int  # in all columns, which tells its size in memory
 
 
 def find(run_dir: Path, pattern: str, needed: set[str], damaged: list[str]) -> list[Part]:
@@ -32,7 +33,7 @@ def find(run_dir: Path, pattern: str, needed: set[str], damaged: list[str]) -> l
         relative = path.relative_to(run_dir)
         try:
             with pq.ParquetFile(path) as file:
-                schema = file.schema_arrow
+                schema, metadata = file.schema_arrow, file.metadata
                 if not set(schema.names) >= _OURS:
                     continue
                 versions = file.read(["schema_version"], use_threads=False)[0][:1].to_pylist()
@@ -41,8 +42,13 @@ def find(run_dir: Path, pattern: str, needed: set[str], damaged: list[str]) -> l
             continue
         refuse_newer(path, max(versions, default=0), PART_VERSION)
         if set(schema.names) >= needed:
-            parts.append(Part(path, relative.parts[0], schema))
+            parts.append(Part(path, relative.parts[0], schema, _values(metadata)))
     return parts
+
+
+def _values(metadata: pq.FileMetaData) -> int:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
 
 
 def refuse_newer(path: Path, version: int, known: int) -> None:

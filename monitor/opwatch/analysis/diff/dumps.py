@@ -1,4 +1,4 @@
-"""Pairs the rows of two runs' dumps by their keys, then compares them a file at a time."""
+"""Pairs the rows of two runs' dumps by their keys, then compares them a few files at a time."""
 
 from __future__ import annotations
 
@@ -19,23 +19,24 @@ from opwatch.analysis.folder import Folder
 from opwatch.analysis.parts import Part
 from opwatch.analysis.wording import counted, some
 
+VALUES_AT_ONCE = 8_000_000
+Pile = tuple[Path, ...]  # files that are read as one
+
 _SAMPLE_KEYS = ("attempt", "step", "rank", "training", "batch", "row", "call", "id")
 _PARAM_KEYS = ("attempt", "step", "rank", "name", "shape", "start")
 _NOT_FIELDS = {"schema_version", "loss_scale", *columns.WHERE, *columns.SAMPLE}
-_PLACES = "a.file AS file_a, a.line AS line_a, b.file AS file_b, b.line AS line_b"
-_PLACE_NAMES = ["file_a", "line_a", "file_b", "line_b"]
+_PLACES = "a.pile AS pile_a, a.line AS line_a, b.pile AS pile_b, b.line AS line_b"
+_PLACE_NAMES = ["pile_a", "line_a", "pile_b", "line_b"]
 
 
 def fields(a: Folder, b: Folder, tolerance: Tolerance) -> Outcome:
     outcome = Outcome("fields")
     for key_a, key_b in _plugin_pairs(a, b):
-        parts = (
-            [p for p in a.fields if p.plugin == key_a],
-            [p for p in b.fields if p.plugin == key_b],
-        )
-        _pair_samples(a, b, *parts, outcome)
+        parts = [[p for p in f.fields if p.plugin == key] for f, key in ((a, key_a), (b, key_b))]
+        piles = _piled(parts[0]), _piled(parts[1])
+        _pair_samples(a, b, *piles, outcome)
         selectors = a.start.get("config", {}).get("plugins", {}).get(key_a, {}).get("fields", {})
-        for pairs, *tables in _paired_tables(a, parts, "comparing fields"):
+        for pairs, *tables in _paired_tables(a, piles, "comparing fields"):
             shared = [n for n in tables[0].column_names if n in tables[1].column_names]
             for place, name in enumerate(n for n in shared if n not in _NOT_FIELDS):
                 selector = selectors.get(name) or selectors.get(name.partition(".")[0], "")
@@ -51,15 +52,16 @@ def params(a: Folder, b: Folder, tolerance: Tolerance) -> Outcome:
     outcome = Outcome("params")
     if not (a.params and b.params):
         return outcome
-    for folder in a, b:
-        _index(folder, folder.params, _PARAM_KEYS)
+    piles = _piled(a.params), _piled(b.params)
+    for folder, own in zip((a, b), piles, strict=True):
+        _index(folder, own, _PARAM_KEYS)
     a.database.execute(
         f"""CREATE OR REPLACE TABLE pairs AS
-        SELECT DISTINCT ON (step, name, start) {_PLACES}, step, name, start,
+        SELECT DISTINCT ON (step, name, start) {_PLACES}, step, true AS training, name, start,
             a.shape AS shape_a, b.shape AS shape_b
         FROM a.keys AS a JOIN b.keys AS b USING (step, name, start)"""
     )
-    for pairs, *tables in _paired_tables(a, (a.params, b.params), "comparing parameters"):
+    for pairs, *tables in _paired_tables(a, piles, "comparing parameters"):
         for at, pair in enumerate(pairs.to_pylist()):
             x, y = (table["values"][at : at + 1].combine_chunks() for table in tables)
             rows = values.compare(x, y, tolerance)
@@ -73,7 +75,7 @@ def params(a: Folder, b: Folder, tolerance: Tolerance) -> Outcome:
                     found["index"] += pair["start"]
                 outcome.count(name, 1, step, found["size"], step)
                 where = {"step": step, "training": True, "name": name, "kind": "param"}
-                outcome.offer(where | found, pair["file_a"], pair["line_a"])
+                outcome.offer(where | found, pair["pile_a"], pair["line_a"])
     return outcome
 
 
@@ -125,32 +127,29 @@ def _plugin_pairs(a: Folder, b: Folder) -> list[tuple[str, str]]:
     return [*pairs, *zip(*renamed, strict=True)] if [*map(len, renamed)] == [1, 1] else pairs
 
 
-def _index(folder: Folder, parts: list[Part], keys: Sequence[str]) -> None:
-    """The table `keys`: each row that counts, with the file and line that hold its values."""
+def _index(folder: Folder, piles: list[Pile], keys: Sequence[str]) -> None:
+    """The table `keys`: each row that counts, with the pile and line that hold its values."""
     database, listed = folder.database, ", ".join(map(sql.identifier, keys))
     database.progress.stage("pairing dumped rows")
 
-    def read() -> Iterator[pa.Table]:
-        for number, part in enumerate(parts):
-            with pq.ParquetFile(part.path) as file:
-                table = file.read(keys)
-            yield table.append_column("file", pa.repeat(number, len(table))).append_column(
-                "line", pa.array(np.arange(len(table)))
-            )
-
-    database.connection.register("dumped", pa.concat_tables(read()))
-    rows = folder.latest("keys", f"SELECT {listed}, file, line FROM dumped", "training" in keys)
+    tables = []
+    for number, pile in enumerate(piles):
+        table = _read(pile, keys)
+        table = table.append_column("pile", pa.repeat(number, len(table)))
+        tables.append(table.append_column("line", pa.array(np.arange(len(table)))))
+    database.connection.register("dumped", pa.concat_tables(tables))
+    rows = folder.latest("keys", f"SELECT {listed}, pile, line FROM dumped", "training" in keys)
     database.execute(f"CREATE OR REPLACE TABLE {folder.schema}.keys AS {rows}")
     database.connection.unregister("dumped")
 
 
 def _pair_samples(
-    a: Folder, b: Folder, in_a: list[Part], in_b: list[Part], outcome: Outcome
+    a: Folder, b: Folder, in_a: list[Pile], in_b: list[Pile], outcome: Outcome
 ) -> None:
     """A sample that comes several times pairs up in the same step if it can, and else in turn."""
     database = a.database
-    for folder, parts in (a, in_a), (b, in_b):
-        _index(folder, parts, _SAMPLE_KEYS)
+    for folder, piles in (a, in_a), (b, in_b):
+        _index(folder, piles, _SAMPLE_KEYS)
     selected = f"""{_PLACES}, a.step, a.training, a.call, a.id, a.rank, a.batch, a.row,
         b.step AS step_b, b.rank AS rank_b"""
     database.execute(
@@ -163,7 +162,7 @@ def _pair_samples(
                 PARTITION BY {keys} ORDER BY step, batch, rank, row
             ) AS n
             FROM {side}.keys AS own
-            ANTI JOIN pairs ON own.file = file_{side} AND own.line = line_{side} WHERE {having}"""
+            ANTI JOIN pairs ON own.pile = pile_{side} AND own.line = line_{side} WHERE {having}"""
             for side in "ab"
         ]
         database.execute(
@@ -189,25 +188,41 @@ def _pair_samples(
 
 
 def _paired_tables(
-    a: Folder, parts: tuple[list[Part], list[Part]], doing: str
+    a: Folder, piles: tuple[list[Pile], list[Pile]], doing: str
 ) -> Iterator[tuple[Any, Any, Any]]:
-    """For each two files: their pairs in order, and the rows of either side."""
+    """For each two piles: their pairs in order, and the rows of either side."""
     database = a.database
-    # Sorted once, so that each two files' pairs are a slice.
-    every = database.connection.sql("FROM pairs ORDER BY file_a, file_b, step, line_a")
+    # Sorted once, so that each two piles' pairs are a slice.
+    every = database.connection.sql("FROM pairs ORDER BY pile_a, pile_b, step, training, line_a")
     pairs = pa.table(every)
-    files = pairs["file_a"].to_numpy() * len(parts[1]) + pairs["file_b"].to_numpy()
-    _, starts, counts = np.unique(files, return_index=True, return_counts=True)
+    both = pairs["pile_a"].to_numpy() * len(piles[1]) + pairs["pile_b"].to_numpy()
+    _, starts, counts = np.unique(both, return_index=True, return_counts=True)
     read = lru_cache(3)(_read)
     for start, count in database.progress.over(doing, [*zip(starts, counts, strict=True)]):
         own = pairs.slice(start, count)
         x, y = (
-            read(listed[own[f"file_{side}"][0].as_py()].path).take(own[f"line_{side}"])
-            for side, listed in zip("ab", parts, strict=True)
+            read(listed[own[f"pile_{side}"][0].as_py()]).take(own[f"line_{side}"])
+            for side, listed in zip("ab", piles, strict=True)
         )
         yield own, x, y
 
 
-def _read(path: Path) -> pa.Table:
-    with pq.ParquetFile(path) as file:
-        return file.read()
+def _read(pile: Pile, names: Sequence[str] | None = None) -> pa.Table:
+    tables = []
+    for path in pile:
+        with pq.ParquetFile(path) as file:
+            tables.append(file.read(names))
+    return pa.concat_tables(tables).combine_chunks()
+
+
+def _piled(parts: list[Part]) -> list[Pile]:
+    """In another order each file of A has samples in each file of B, so few files are quicker."""
+    piles: list[list[Path]] = []
+    schema, room = None, 0
+    for part in parts:
+        if part.values > room or part.schema != schema:
+            piles.append([])
+            schema, room = part.schema, VALUES_AT_ONCE
+        piles[-1].append(part.path)
+        room -= part.values
+    return [tuple(pile) for pile in piles]

@@ -43,7 +43,8 @@ def _failure(verdict: Row) -> Iterator[str]:
     elif failure["type"] == "loss" and not verdict["finding_count"]:
         yield "  The plugin nan_check names the op that a NaN or an infinity comes from."
     if others := verdict["finding_count"] - bool(finding):
-        steps = [f["step"] for f in verdict["findings"] if f != finding and f["step"] is not None]
+        rest = [each for each in verdict["findings"] if not wording.is_first_failure(each, verdict)]
+        steps = [each["step"] for each in rest if each["step"] is not None]
         yield f"  {counted(others, 'other finding')}, at step {ranges(steps)}"
 
 

@@ -11,7 +11,8 @@ UNNEEDED = columns.STATS.keys() - {"name"}
 MOST_LISTED = 1000
 
 # A NaN in evaluation, or an overflow that vanished again, is a finding but only a warning.
-HARMFUL = "(level IN ('error', 'critical') OR coalesce(len(damage), 0) > 0)"
+HARMFUL = """(level IN ('error', 'critical') OR action IS NOT DISTINCT FROM 'skip'
+    OR coalesce(damage NOT IN ([], ['output']), false))"""
 _INTERRUPTED = "starts_with(data->>'error', 'KeyboardInterrupt')"
 # Everything of level warning and above that is no harmful finding.
 ALERTS = f"""(

@@ -91,15 +91,22 @@ def finding_facts(finding: Row, most: int) -> dict[str, str]:
 
 def warning_cells(warning: Row, verdict: Row) -> tuple[str, str]:
     """Where, and what."""
-    where = f"step {warning['step']}"
+    first, last = warning["step"], warning["last_step"]
+    where = [f"step {first}" if first == last else f"steps {first} to {last}"]
     if verdict["attempts"][1:]:
-        where += f", attempt {warning['attempt']}"
+        where.append(f"attempt {warning['attempt']}")
     if verdict["world_size"] > 1:
-        where += f", rank {ranges(warning['ranks'], 3)}"
-    more = warning["count"] - 1
-    return where + (f" (+{more:,} to step {warning['last_step']})" if more else ""), warning[
-        "message"
-    ]
+        where.append(f"rank {ranges(warning['ranks'], 3)}")
+    if warning["count"] > len(warning["ranks"]):
+        where.append(f"{warning['count']:,} times")
+    return ", ".join(where), warning["message"]
+
+
+def is_first_failure(finding: Row, verdict: Row) -> bool:
+    # Not by equality, which a NaN among its values would spoil.
+    failure = verdict["first_failure"]
+    keys = ("attempt", "step", "rank", "timestamp")
+    return bool(failure and failure["finding"] and all(finding[k] == failure[k] for k in keys))
 
 
 def quant_format(layer: Row) -> str:

@@ -60,7 +60,7 @@ function timeline({ loss, duration_s: durations, marks }) {
     marker: { color: MARKS[name][0], symbol: MARKS[name][1], size: 9 },
   }));
   const rules = ["warning", "finding"].flatMap((name) => (marks[name] ?? []).slice(0, 20).map(({ step }) => ({
-    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below",
+    type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
     line: { color: MARKS[name][0], width: 1, dash: "dot" },
   })));
   const top = 1 - 0.04 * marked.length;
