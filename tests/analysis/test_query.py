@@ -132,9 +132,9 @@ def test_text_stays_text_in_each_output(cli):
 
 def test_results_of_any_shape(cli):
     write_run("run", [step_line(0)])
-    query = "SELECT 1.5 AS a, 2 AS a, {'k': ['nan'::DOUBLE]} AS s, timestamp FROM steps"
+    query = "SELECT 1.5 AS a, 2 AS a, {'k': ['nan'::DOUBLE], 'd': 0.5} AS s, timestamp FROM steps"
     assert json.loads(cli("query", "run", query, "--json")[1]) == [
-        {"a": 1.5, "a_1": 2, "s": {"k": ["nan"]}, "timestamp": "2026-01-02 03:04:05"}
+        {"a": 1.5, "a_1": 2, "s": {"k": ["nan"], "d": 0.5}, "timestamp": "2026-01-02 03:04:05"}
     ]
     assert "the first 1,000 rows" in cli("query", "run", "FROM range(3000)")[1]
     assert len(cli("query", "run", "FROM range(3000)", "--csv")[1].splitlines()) == 3001

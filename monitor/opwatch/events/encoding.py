@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence, Set
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -35,6 +36,8 @@ def _unwrap(value: Any) -> Any:
         return value.__qualname__
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, Decimal):
+        return float(value)
     if isinstance(value, BaseModel):
         return value.model_dump()
     if dataclasses.is_dataclass(value):
