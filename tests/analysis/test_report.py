@@ -115,10 +115,11 @@ def test_a_page_that_cannot_be_written(cli):
     assert Path("new/page.html").exists()
 
 
-def test_the_pictured_example(verdict):
+def test_the_pictured_example(verdict, cli):
     script = (ROOT / "examples/unstable_attention.py").read_text()
     Path("train.py").write_text(script.replace("1.03", "1.5"))  # the same end, sooner
     with pytest.raises(opwatch.NonFiniteError), opwatch.Monitor(ROOT / "configs/report.yaml"):
-        runpy.run_path("train.py", run_name="__main__")
+        runpy.run_path(str(Path("train.py").absolute()), run_name="__main__")
     finding = verdict("runs/unstable")["first_failure"]["finding"]
     assert (finding["op"], finding["cause"]) == ("aten.exp", "float32 overflow")
+    assert "  line     train.py:" in cli("report", "runs/unstable")[1]

@@ -79,6 +79,7 @@ def test_the_script_keeps_arguments_that_look_like_ours(cli, target):
     assert out.endswith(f"train.py', {str(own)[1:]}\n")
     (start,) = read_events("run", "start")
     assert start["config"]["plugins"]["probe"]["interval"] == 3
+    assert (Path(start["script"]).name, start["working_dir"]) == ("train.py", str(Path.cwd()))
     assert start["versions"]["torch"] == torch.__version__
     assert steps() == [0, 1, 2, 3]
     assert [event["size"] for event in read_events("run", "batch_seen")] == [2] * 4

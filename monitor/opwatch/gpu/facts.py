@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,8 +95,10 @@ def why_no_gpu() -> str:
 
 
 def describe_run() -> dict[str, Any]:
-    """The start event's versions, devices and TF32 settings. Leaves CUDA as it finds it."""
+    """The start event's script, versions, devices and TF32 settings. Leaves CUDA as it finds it."""
     run: dict[str, Any] = {"versions": _versions(), "devices": [], "tf32": tf32_settings()}
+    # Not the script's arguments, which may hold a token.
+    run["script"], run["working_dir"] = next(iter(sys.argv), None), str(Path.cwd())
     run["cuda_visible_devices"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
         devices = _visible_devices(in_child=not torch.cuda.is_initialized())

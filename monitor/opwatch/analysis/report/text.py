@@ -35,7 +35,7 @@ def _failure(verdict: Row) -> Iterator[str]:
     what = wording.finding_title(finding) if finding else failure["message"]
     yield f"First failure, at {wording.place(failure, verdict)}: {one_line(what)}"
     if finding:
-        rows = wording.finding_facts(finding, 3)
+        rows = wording.finding_facts(finding, verdict, 3)
         hops = [str(hop["op"]) for hop in finding["path"] or ()]
         if hops[1:]:
             rows["path"] = " > ".join([*hops[:3], "...", *hops[-2:]] if hops[6:] else hops)

@@ -44,6 +44,8 @@ def reach(folder: Folder) -> Row:
         "schema_version": VERSION,
         "run_dir": str(folder.path),
         **_life(folder),
+        "script": start.get("script"),
+        "working_dir": start.get("working_dir"),
         "attempts": folder.attempts,
         "ranks": folder.ranks,
         "world_size": folder.world_size,

@@ -21,9 +21,13 @@ def facts(verdict: Row) -> dict[str, str]:
     steps, versions = verdict["steps"], verdict["versions"]
     gpus: Counter[str] = Counter(verdict["devices"])
     devices = [f"{count} x {name}" for name, count in gpus.items()]
-    setup = [counted(verdict["world_size"], "rank"), *(devices or ["CPU"] * bool(versions))]
+    setup = [
+        nearby(verdict["script"], verdict),
+        counted(verdict["world_size"], "rank"),
+        *(devices or ["CPU"] * bool(versions)),
+    ]
     setup += [f"{name} {versions[name]}" for name in ("torch", "opwatch") if name in versions]
-    rows = {"ran": ", ".join(setup), "plugins": ", ".join(verdict["plugins"])}
+    rows = {"ran": ", ".join(filter(None, setup)), "plugins": ", ".join(verdict["plugins"])}
     if started := verdict["started"]:
         lasted = timedelta(seconds=round((verdict["last_event"] - started).total_seconds()))
         attempts = verdict["attempts"]
@@ -48,6 +52,11 @@ def _ended_otherwise(verdict: Row, failure: Row) -> bool:
     return not verdict["error"].endswith(first_line)
 
 
+def nearby(path: str | None, verdict: Row) -> str:
+    """A path as seen from where the run was started."""
+    return (path or "").removeprefix(f"{verdict['working_dir']}/")
+
+
 def place(row: Row, verdict: Row) -> str:
     attempt = f" of attempt {row['attempt']}" if verdict["attempts"][1:] else ""
     return f"step {row['step']}{attempt} on rank {row['rank']}"
@@ -63,7 +72,7 @@ def finding_title(finding: Row) -> str:
     return f"{what} born in {finding['op']} ({phase})"
 
 
-def finding_facts(finding: Row, most: int) -> dict[str, str]:
+def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
     """`most` limits each list."""
     counts = [f"{n:,} {_COUNTED[kind]}" for kind, n in (finding["counts"] or {}).items() if n]
     tensor = finding["dtype"] and f"{finding['dtype']} {finding['shape']} with {', '.join(counts)}"
@@ -74,7 +83,7 @@ def finding_facts(finding: Row, most: int) -> dict[str, str]:
         samples[index] = f'{samples[index]} "{content}"'
     rows = {
         "module": finding["module"],
-        "line": finding["source"],
+        "line": nearby(finding["source"], verdict),
         "library": finding["library_source"],
         "cause": finding["cause"],
         "tensor": ", ".join(filter(None, (finding["tensor"], tensor))),
@@ -84,7 +93,7 @@ def finding_facts(finding: Row, most: int) -> dict[str, str]:
         "damage": ", ".join([*damage[:most], "..."] if damage[most:] else damage),
         "repeats": occurrences > 1 and f"{occurrences:,} times by this step",
         "note": finding["note"],
-        "bundle": finding["bundle"],
+        "bundle": nearby(finding["bundle"], verdict),
     }
     return {label: text for label, text in rows.items() if text}
 
