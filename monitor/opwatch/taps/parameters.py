@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 _MANAGERS = ("torch.distributed.", "torch.nn.modules.module", "accelerate.")
 
 
-class _Frame(NamedTuple):
+@dataclass(slots=True)
+class _Frame:
     """A running module call, and the parameters replaced in it."""
 
     module: nn.Module

@@ -86,17 +86,16 @@ class Taps:
     ) -> Any:
         path, bus, (args, kwargs) = member.path, self._tracker.bus, arguments
         watching, changing = self._by_path.get(path) or self._match(path)
-        call = None
-        if watching or changing:
-            call = self._numbering.call(path, self._tracker.batch, self._tracker.training)
-            if "input" in watching or "input" in changing:
-                given = self._pass("input", path, dict(enumerate(args)) | kwargs, call)
-                args = tuple(given[at] for at in range(len(args)))
-                kwargs = {name: given[name] for name in kwargs}
+        if not (watching or changing):
+            return self._parameters.invoke(invoke, module, args, kwargs)
+        call = self._numbering.call(path, self._tracker.batch, self._tracker.training)
+        if "input" in watching or "input" in changing:
+            given = self._pass("input", path, dict(enumerate(args)) | kwargs, call)
+            args = tuple(map(given.__getitem__, range(len(args))))
+            kwargs = kwargs and {name: given[name] for name in kwargs}
         output = self._parameters.invoke(invoke, module, args, kwargs)
-        if call is None:
-            return output
-        output = self._pass("module", path, output, call)
+        if "module" in watching or "module" in changing:
+            output = self._pass("module", path, output, call)
         if "grad" in watching or "grad" in changing:
             with bus.paused(differentiable=True):
                 first = Call(call.number, call.batch, call.training)

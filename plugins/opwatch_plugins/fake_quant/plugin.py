@@ -32,6 +32,7 @@ class FakeQuant:
         self.config, self.context = config, context
         self._rule_of: dict[str, int] = {}
         self._states: dict[str, Tensor] = {}
+        self._unchecked: set[str] = set()  # loaded states that have not met their rule yet
         self._idle_rules = {index for index, rule in enumerate(config.rules) if not rule.skip}
         self._rules_with_masks: set[int] = set()
         self._used: dict[tuple[str, int], Call] = {}  # this step's calls, ready to repeat
@@ -119,6 +120,7 @@ class FakeQuant:
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._states = checkpoint.unpack(state)
+        self._unchecked = set(self._states)
 
     def _has_started(self, step: int) -> bool:
         return step >= self.config.start_step
@@ -194,9 +196,10 @@ class FakeQuant:
         return QuantizerError(f"{place} cannot quantize {name}: {error}")
 
     def _state(self, name: str, rule: Rule) -> Tensor | None:
-        if (state := self._states.get(name)) is not None:
-            check_state(state, rule, "state")
-        return state
+        if name in self._unchecked:
+            check_state(self._states[name], rule, "state")
+            self._unchecked.discard(name)
+        return self._states.get(name)
 
     def _source(self, name: str, rule: Rule, training: bool) -> Source:
         freeze_step = self.config.freeze_step
