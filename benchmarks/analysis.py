@@ -19,6 +19,8 @@ from pathlib import Path
 
 import duckdb
 
+from opwatch.analysis.columns import COUNTS
+
 TENSORS = 250
 STEPS_IN_A_PART = 100
 HEAD = {"schema_version": 1, "run_id": "0" * 32, "attempt": 0, "level": "info", "rank": 0}
@@ -29,18 +31,9 @@ def records(first_step: int, steps: int, parts_at: int) -> str:
     def noise(salt: int) -> str:
         return f"(hash(i, {salt}, step >= {parts_at}) / 2 ** 64)"
 
-    counts = [
-        "num_zero",
-        "num_nan",
-        "num_inf",
-        "fp16_overflow",
-        "fp16_flush",
-        "fp8_overflow",
-        "fp8_flush",
-    ]
     rare = ("num_nan", "num_inf", "fp16_overflow", "fp8_overflow")
     counted = [
-        f"({noise(n)} * {0 if c in rare else 9999})::BIGINT AS {c}" for n, c in enumerate(counts)
+        f"({noise(n)} * {0 if c in rare else 9999})::BIGINT AS {c}" for n, c in enumerate(COUNTS)
     ]
     return f"""SELECT 1 AS schema_version, 0 AS attempt, i // {TENSORS} AS step, 0 AS rank,
         i % {TENSORS} AS position, 'module:transformer.h.' || position || '.mlp' AS name,

@@ -24,7 +24,7 @@ from opwatch.analysis.parts import refuse_newer
 from opwatch.errors import OpwatchError
 from opwatch.events.writer import SCHEMA_VERSION
 
-BLOCK_BYTES = 24 << 20
+BLOCK_BYTES = 32 << 20
 LINES_NAMED = 5  # of the damaged ones in each file
 # Statistics are most of a log, so they keep only their columns. The rest keeps its JSON too.
 LOG = columns.HEAD | columns.STEP | {"data": "JSON"}
@@ -94,7 +94,8 @@ def _bounds(path: Path) -> Iterator[int]:
     """Offsets of line starts. A file that is still growing ends where it ends now."""
     try:
         with path.open("rb") as file:
-            size, offset = path.stat().st_size, 0
+            size = path.stat().st_size
+            offset = 3 * (file.read(3) == codecs.BOM_UTF8)
             while offset < size:
                 yield offset
                 file.seek(offset + BLOCK_BYTES)
@@ -105,10 +106,19 @@ def _bounds(path: Path) -> Iterator[int]:
         raise OpwatchError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _read_block(database: Database, wanted: Mapping[str, str], block: _Block) -> _Read:
+def _lines(block: _Block) -> pa.Array:
+    """Without a copy, and without an empty last line: one bad line slows its neighbours down."""
     with pa.OSFile(str(block.path)) as file:
-        data = file.read_at(block.stop - block.start, block.start).removeprefix(codecs.BOM_UTF8)
-    lines = pc.split_pattern(pa.array([data], pa.large_binary()), b"\n").values
+        file.seek(block.start)
+        data = file.read_buffer(block.stop - block.start)
+    feeds = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n"))
+    offsets = np.r_[0, feeds + 1, data.size]
+    buffers = [None, pa.py_buffer(offsets), data]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def _read_block(database: Database, wanted: Mapping[str, str], block: _Block) -> _Read:
+    lines = _lines(block)
     with database.connection.cursor() as cursor:
         cursor.register("block", pa.table({"line": lines}))
         parsed = cursor.sql(
@@ -129,4 +139,4 @@ def _read_block(database: Database, wanted: Mapping[str, str], block: _Block) ->
     log = table.select([name for name in LOG if name in wanted]).take(others)
     log = log.append_column("data", lines.take(others).cast(pa.large_string()))
     damaged = [index for index in np.flatnonzero(~sound).tolist() if lines[index].as_py().strip()]
-    return _Read(len(lines) - 1, damaged, log, has_stats)
+    return _Read(len(lines), damaged, log, has_stats)
