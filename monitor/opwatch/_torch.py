@@ -125,6 +125,8 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 current_node: Callable[[], Any] = _C._current_autograd_node
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+# Several times cheaper than `torch.no_grad()`.
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 
 def node_number(node: Any) -> int:

@@ -10,6 +10,7 @@ from opwatch import _torch
 from opwatch.errors import OpwatchError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_COMMON = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def plain_tensor(tensor: Any) -> torch.Tensor:
@@ -19,16 +20,20 @@ def plain_tensor(tensor: Any) -> torch.Tensor:
     complex one an extra last axis of two.
     """
     if type(tensor) not in _PLAIN:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise OpwatchError("the tensor has no values yet")
         if _torch.is_distributed(tensor):
             return plain_tensor(tensor.detach().to_local())
         if type(tensor).__name__ == "AsyncCollectiveTensor":
             return plain_tensor(tensor.wait())
         if _torch.has_own_dispatch(type(tensor)) and not tensor.is_nested:
             raise OpwatchError(f"the values of a {type(tensor).__name__} cannot be read")
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+    if tensor.is_meta:
         raise OpwatchError("the tensor has no values yet")
     if tensor.layout is not torch.strided or tensor.is_nested or _torch.is_transformed(tensor):
         return plain_tensor(_stored(tensor))
+    if tensor.dtype in _COMMON and not tensor.is_neg():
+        return tensor  # type: ignore[no-any-return]
     if tensor.is_quantized:
         return plain_tensor(tensor.dequantize())
     if tensor.is_complex():

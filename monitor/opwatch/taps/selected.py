@@ -15,7 +15,7 @@ from opwatch.structure import tensors_in
 from opwatch.taps.selector import ROOT, Selector
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Selected:
     #: The live tensor; with `#pick` or `batch:`, whatever is there. Copy what you keep.
     value: Any

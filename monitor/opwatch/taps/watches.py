@@ -22,15 +22,20 @@ def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     tap.fired = True
     if isinstance(value, Tensor) and _torch.is_transformed(value):
         value = _torch.stored_values(value)
-    with torch.no_grad():
-        tap.function(
-            Selected(value, tap.selector.kind, name, call.number, call.batch, call.training)
-        )
+    selected = Selected(value, tap.selector.kind, name, call.number, call.batch, call.training)
+    was_enabled = torch.is_grad_enabled()
+    _torch.set_grad_enabled(False)
+    try:
+        tap.function(selected)
+    finally:
+        _torch.set_grad_enabled(was_enabled)
 
 
 def show_parts(taps: Iterable[Tap], path: str, value: Any, call: Call) -> None:
     for tap in taps:
-        if tap.ragged and tap.selector.pick is None and tap.selector.kind != "op":
+        if type(value) is Tensor and tap.selector.pick is None:
+            show(tap, name_of(tap.selector.kind, path), value, call)
+        elif tap.ragged and tap.selector.pick is None and tap.selector.kind != "op":
             found = list(_per_sample(value, None if call.batch is None else call.batch.size))
             for key, part in found:
                 show(

@@ -9,6 +9,7 @@ from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from opwatch import ConfigError, OpwatchError
 from opwatch.plugin import Batch, Context, Rows, Selected, Step
@@ -85,6 +86,10 @@ class Fields:
             scale = self.step.loss_scale if self.step and selected.kind == "grad" else None
             if scale is not None and group.loss_scale is None:
                 group.loss_scale = self._copier.snapshot(scale.reshape(1))
+        else:
+            for rows in parts.values():
+                if isinstance(rows.values, torch.Tensor):
+                    self._copier.warm_up(rows.values.device)
 
     def _group_of_call(self, selected: Selected, batch: Batch, rows: Rows) -> _Group:
         call = (selected.training, selected.call)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -119,6 +120,11 @@ class Copier:
             self._in_flight.append((filled, packed))
             self._staged += packed.nbytes
         return Snapshot(host, filled)
+
+    def warm_up(self, device: torch.device) -> None:
+        """Compile now, or find that CuPy is missing: the first chosen sample may be hours away."""
+        if device.type == "cuda" and device not in self._streams:
+            self.snapshot(torch.zeros(1, device=device), np.zeros(1, np.int64))
 
     def release(self, wait: bool = False) -> None:
         """Free the device memory of the copies that are done, or wait for them all."""
