@@ -2,7 +2,6 @@ import threading
 import time
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -57,7 +56,7 @@ def test_columns_come_go_and_change_type_in_a_folder_that_stays_one_table(groups
         parts.add(pa.table(columns))
         parts.flush()
     expected = [([], None, None), ([0.5], 2, None), (None, None, "text"), (None, 3, None)]
-    assert duckdb.sql("FROM 'out/*.parquet'").fetchall() == expected
+    assert pytest.importorskip("duckdb").sql("FROM 'out/*.parquet'").fetchall() == expected
     assert list(pd.read_parquet("out")) == ["a", "b", "b#2"]
     sizes = [path.stat().st_size for path in Path("out").iterdir()]
     assert (len(sizes), sum(sizes)) == (-(-4 // groups), 10**6 - quota.left)

@@ -4,7 +4,6 @@ import copy
 import math
 import threading
 
-import duckdb
 import pandas as pd
 import pytest
 import torch
@@ -50,7 +49,7 @@ def test_pandas_and_duckdb_read_the_folder_as_it_is():
     assert frame.id.tolist() == [str(i) for i in range(24)]
     assert len(pd.read_parquet("run/dump/_params")) == 12
     query = "SELECT y[2] FROM 'run/dump/*.parquet' WHERE id = '9'"
-    assert duckdb.sql(query).fetchall() == [(frame.y[9][1],)]
+    assert pytest.importorskip("duckdb").sql(query).fetchall() == [(frame.y[9][1],)]
 
 
 def test_hash_picks_the_same_samples_in_every_epoch_and_batch_size():
@@ -291,7 +290,8 @@ def test_a_column_that_comes_after_the_first_file_is_not_lost(monkeypatch):
             model(batch["x"]).sum().backward()
             optimizer.step()
     assert pd.read_parquet("run/dump").dy.isna().tolist() == [True, False]
-    assert duckdb.sql("SELECT dy FROM 'run/dump/*.parquet'").fetchall() == [(None,), ([1, 1],)]
+    query = "SELECT dy FROM 'run/dump/*.parquet'"
+    assert pytest.importorskip("duckdb").sql(query).fetchall() == [(None,), ([1, 1],)]
 
 
 def test_a_large_parameter_comes_in_pieces(monkeypatch):

@@ -5,7 +5,6 @@ import math
 import sys
 from pathlib import Path
 
-import duckdb
 import pandas as pd
 import pytest
 import torch
@@ -13,6 +12,7 @@ import torch
 import opwatch
 from dump_support import Net, batches, config, rows, train
 from opwatch_plugins.tensor_stats import output
+from probes import monitor_with
 from support import read_events
 
 EVERYTHING = [
@@ -68,7 +68,7 @@ def test_parquet_holds_what_the_events_would(device):
     query = (
         "SELECT max(step) FROM 'parquet/tensor_stats/*.parquet' WHERE name = 'loss' AND call = 0"
     )
-    assert duckdb.sql(query).fetchall() == [(2,)]
+    assert pytest.importorskip("duckdb").sql(query).fetchall() == [(2,)]
 
 
 def test_selectors_that_overlap_give_one_record():
@@ -172,3 +172,26 @@ def test_the_host_never_waits_for_either_plugin():
 
     train(settings, guarded(), Net().cuda())
     assert {event["step"] for event in records()} == {row["step"] for row in rows()} == {*range(6)}
+
+
+def test_a_borrowed_batch_is_not_described_and_its_weight_is_no_spike():
+    class Lender:
+        def __init__(self, config, context):
+            pass
+
+        @opwatch.hookimpl
+        def wrap_batches(self, batches):
+            for index, batch in enumerate(batches):
+                batch.borrowed, batch.weight = index == 3, {3: 0, 28: 4}.get(index, 1)
+                yield batch
+
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    settings = config(tensor_stats={"select": EVERYTHING})
+    with monitor_with({"lender": Lender}, model, optimizer, settings) as monitor:
+        for step, batch in enumerate(monitor.batches([*batches(1)] * 30)):
+            (model(batch["x"]).square().mean() * {3: 0, 28: 4}.get(step, 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert {e["kind"] for e in records() if e["step"] == 3} == {"param", "param_grad"}
+    assert "loss_spike" not in [e["kind"] for e in read_events("run", "early_warning")]

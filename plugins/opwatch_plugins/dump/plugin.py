@@ -50,7 +50,7 @@ class Dump:
         if name in self._params:
             return
         if not self._params:
-            self._put_fields(self._context.step)
+            self._put_fields()
         self._params.add(name)
         tensor: Any = selected.value.detach()
         if hasattr(tensor, "full_tensor"):
@@ -70,6 +70,9 @@ class Dump:
 
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
+        last = self._fields.step
+        if last is not None and last.index != step.index:  # another plugin raised at its end
+            self._end_step()
         self._fields.step = step
         if step.replaying:
             self._fields.take(step.index, training=True)
@@ -78,7 +81,8 @@ class Dump:
     @hookimpl
     def on_batch(self, batch: Batch) -> None:
         self._writer.put(self._fields.take(self._context.step, training=False))
-        self._writer.check()
+        if self._fields.step is None:  # the log is muted while a step is rewound
+            self._writer.check()
 
     @hookimpl
     def on_evaluation(self) -> None:
@@ -88,12 +92,12 @@ class Dump:
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
-        self._end_step(step.index)
+        self._end_step()
 
     @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         try:
-            self._end_step(self._context.step)  # a step that raised is the one people want
+            self._end_step()  # a step that raised is the one people want
         finally:
             counts = self._writer.close()
         self._copier.release(wait=True)
@@ -101,12 +105,13 @@ class Dump:
             "dump_summary", **counts, batches_without_ids=self._fields.without_ids
         )
 
-    def _put_fields(self, step: int) -> None:
-        take = self._fields.take
-        self._writer.put([*take(step, training=False), *take(step, training=True)])
+    def _put_fields(self) -> None:
+        take, step, now = self._fields.take, self._fields.step, self._context.step
+        trained = take(now if step is None else step.index, training=True)
+        self._writer.put([*take(now, training=False), *trained])
 
-    def _end_step(self, step: int) -> None:
-        self._put_fields(step)
+    def _end_step(self) -> None:
+        self._put_fields()
         self._params.clear()
         self._fields.step = None
         for training in (True, False):

@@ -20,7 +20,7 @@ class Writer:
         self._config, self._context = config, context
         self._open: tuple[ParquetFiles | TextFile, Spool] | None = None
         self._counts: Counter[str] = Counter()
-        self.stopped = False
+        self.stopped = self._told_of_drops = False
 
     def put(self, records: Sequence[Samples | Parameter]) -> None:
         """Queue all of the records, or drop them all."""
@@ -29,11 +29,6 @@ class Writer:
         files, spool = self._open = self._open or self._start()
         size = sum(record.nbytes for record in records)
         queued = spool.put(partial(_write, files, records), size, self._config.when_full == "wait")
-        if not queued and not self._counts["dropped_samples"] + self._counts["dropped_params"]:
-            self._context.log.warning(
-                "dump_dropped",
-                message="the queue is full, so records are dropped; dump_summary will count them",
-            )
         for record in records:
             kind, count = (
                 ("samples", len(record.rows)) if isinstance(record, Samples) else ("params", 1)
@@ -41,15 +36,18 @@ class Writer:
             self._counts[kind if queued else f"dropped_{kind}"] += count
 
     def check(self) -> None:
-        """Stop, with one event, if the thread has failed."""
+        """Tell once of dropped records. Stop, with one event, if the thread has failed."""
+        dropped = self._counts["dropped_samples"] + self._counts["dropped_params"]
+        if dropped and not self._told_of_drops:
+            self._told_of_drops = True
+            message = "the queue is full, so records are dropped; dump_summary will count them"
+            self._context.log.warning("dump_dropped", message=message)
         if self.stopped or self._open is None or (error := self._open[1].error) is None:
             return
         self.stopped = True
         if isinstance(error, Quota.Spent):
-            reason, cause = (
-                "max_bytes",
-                f"max_bytes ({int(self._config.max_bytes or 0)}) is reached",
-            )
+            limit = int(self._config.max_bytes or 0)
+            reason, cause = "max_bytes", f"max_bytes ({limit}) is reached"
         else:
             reason, cause = "write_failed", f"writing to {self._folder} failed: {error}"
         message = f"the dump stops and training goes on: {cause}"
@@ -70,9 +68,8 @@ class Writer:
     def _start(self) -> tuple[ParquetFiles | TextFile, Spool]:
         config, folder, rank = self._config, self._folder, self._context.rank
         quota = Quota(config.max_bytes or math.inf)
-        if (
-            config.max_bytes
-        ):  # earlier attempts count, or a job that keeps restarting fills the disk
+        # Earlier attempts count, or a job that keeps restarting fills the disk.
+        if config.max_bytes:
             kinds = ("fields", "params", "part")
             earlier = [path for kind in kinds for path in folder.rglob(f"{kind}-{rank:03d}-*")]
             quota.left -= sum(path.stat().st_size for path in earlier)

@@ -65,9 +65,9 @@ class _Step:
 
 
 class LayerChecks:
-    def __init__(self, may_rest: Callable[[str], bool], rank: Callable[[], int]) -> None:
-        """`may_rest` tells whether the named parameter can stay as it is in a healthy run."""
-        self._may_rest, self._rank = may_rest, rank
+    def __init__(self, must_move: Callable[[], set[str]], rank: Callable[[], int]) -> None:
+        """`must_move` names the parameters that cannot stay as they are in a healthy run."""
+        self._must_move, self._rank = must_move, rank
         self.norms = {"param_grad": NormTrend(), "grad": NormTrend()}
         self._dead, self._vanished = Streaks(PATIENCE), Streaks(PATIENCE)
         self._exploded, self._tight = Streaks(1), Streaks(1)
@@ -150,9 +150,10 @@ class LayerChecks:
             first, steps = self._first_rows.get(name) or (words, 0)
             waiting = words == first and steps < UNCHANGED_STEPS
             self._first_rows[name] = (first, steps + 1) if waiting else None
-            if words == first and not waiting and not self._may_rest(name):
+            if words == first and not waiting:
                 names.append(name)
-        if names:
+        must_move = self._must_move() if names else set()
+        if names := [name for name in names if name in must_move]:
             message = f"no change over {UNCHANGED_STEPS} recorded updates in {_list(names)}"
             yield Alarm("unchanged_parameter", message, names)
 

@@ -22,6 +22,7 @@ from opwatch_plugins.tensor_stats.scanner import Scanner, Scans
 from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend, Trend
 
 MOST_PENDING = 8  # readouts that the host may be ahead of the GPU
+_OF_THE_MODEL = ("param", "param_grad", "buffer")  # the other kinds depend on this rank's batch
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class TensorStats:
         self._step: Step | None = None
         self._output = Output(config, context)
         self._loss_trend = LossTrend()
-        self._layers = LayerChecks(self._may_rest, lambda: context.rank)
+        self._layers = LayerChecks(self._must_move, lambda: context.rank)
         self._trends: dict[str, Trend] = {"loss": self._loss_trend, **self._layers.norms}
         self._pending: deque[_Pending] = deque()
         self._evaluated = 0  # records of evaluation since the last step ended
@@ -69,6 +70,12 @@ class TensorStats:
 
     def _see(self, selector: int, selected: Selected) -> None:
         if not (selected.training or self._config.evaluation):
+            return
+        if (
+            selected.batch is not None
+            and selected.batch.borrowed
+            and selected.kind not in _OF_THE_MODEL
+        ):
             return
         if self._selected_by.setdefault(selected.name, selector) != selector:
             return  # selectors may overlap
@@ -98,31 +105,33 @@ class TensorStats:
 
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
+        if self._step is not None and self._step.index != step.index:
+            self._end_training(finished=False, applied=False)  # another plugin raised at its end
         self._step = step
         if step.replaying:
             self._scanners[True].collect()
 
     @hookimpl
     def on_evaluation(self) -> None:
-        self._end_evaluation(self._context.step)
-        self._read()
+        self._end_evaluation()
+        if self._step is None:  # the log is muted while a step is rewound
+            self._read()
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
-        self._end_evaluation(step.index)
+        self._end_evaluation()
         self._evaluated = 0
-        losses = [loss for each in step.passes if (loss := each.loss_value()) is not None]
-        if self._config.warnings and losses and (alarm := self._loss_trend.see(sum(losses))):
+        loss = _own_loss(step) if self._config.warnings else None
+        if loss is not None and (alarm := self._loss_trend.see(loss)):
             self._warn([alarm], step.index)
-        self._end_training(step.index, finished=True, applied=not step.skipped)
+        self._end_training(finished=True, applied=not step.skipped)
         self._read()
 
     @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         try:
-            step = self._context.step  # one that raised is the one people want
-            self._end_evaluation(step)
-            self._end_training(step, finished=False, applied=False)
+            self._end_evaluation()
+            self._end_training(finished=False, applied=False)  # a step that raised is kept
             self._read(keep=0)
         finally:
             self._output.close()
@@ -137,18 +146,19 @@ class TensorStats:
         for name, first in state["first"].items():
             self._trends[name].first = first
 
-    def _end_training(self, index: int, finished: bool, applied: bool) -> None:
+    def _end_training(self, finished: bool, applied: bool) -> None:
         step, self._step = self._step, None
+        index = self._context.step if step is None else step.index
         if len(self._scanners[True]):
             if step is not None and step.loss_scale is not None:
                 self._scales.add("scale", "loss", 0, step.loss_scale, step.loss_scale)
             scans, scale = self._scanners[True].collect(), self._scales.collect()
             self._pending.append(_Pending(index, 0, True, scans, scale, finished, applied))
 
-    def _end_evaluation(self, index: int) -> None:
+    def _end_evaluation(self) -> None:
         if len(self._scanners[False]):
             scans = self._scanners[False].collect()
-            self._pending.append(_Pending(index, self._evaluated, False, scans))
+            self._pending.append(_Pending(self._context.step, self._evaluated, False, scans))
             self._evaluated += len(scans.sources)
 
     def _read(self, keep: int = MOST_PENDING) -> None:
@@ -169,12 +179,24 @@ class TensorStats:
         for alarm in alarms:
             self._context.log.warning("early_warning", step=step, **vars(alarm))
 
-    def _may_rest(self, name: str) -> bool:
-        parameter = self._context.named_parameters().get(name.removeprefix("param:"))
-        optimizers = self._context.optimizers
-        if parameter is None or not parameter.requires_grad or not optimizers:
-            return True
-        # A bias that a normalization cancels gets a gradient too small to move it.
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        optimized = any(other is parameter for group in groups for other in group["params"])
-        return optimized and parameter.dim() < 2 and parameter.dtype.itemsize >= 4
+    def _must_move(self) -> set[str]:
+        groups = [group for each in self._context.optimizers for group in each.param_groups]
+        optimized = {id(parameter) for group in groups for parameter in group["params"]}
+        return {
+            f"param:{name}"
+            for name, p in self._context.named_parameters().items()
+            if optimized and p.requires_grad
+            # A bias that a normalization cancels gets a gradient too small to move it.
+            if not (id(p) in optimized and p.dim() < 2 and p.dtype.itemsize >= 4)
+        }
+
+
+def _own_loss(step: Step) -> float | None:
+    """Without the weight that a rank gains when others run out of samples."""
+    losses = [
+        loss / (1 if each.batch is None else max(each.batch.weight, 1))
+        for each in step.passes
+        if not (each.batch is not None and each.batch.borrowed)
+        and (loss := each.loss_value()) is not None
+    ]
+    return sum(losses) if losses else None

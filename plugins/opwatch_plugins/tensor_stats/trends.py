@@ -37,9 +37,9 @@ class LossTrend(Trend):
     @property
     def converged(self) -> bool:
         """The loss has fallen so far that tiny gradients are to be expected."""
-        return bool(self.first and self._recent) and self._recent[-1] < 0.1 * abs(
-            median(self.first)
-        )
+        if not (self.first and self._recent):
+            return False
+        return self._recent[-1] < 0.1 * abs(median(self.first))
 
     def see(self, loss: float) -> Alarm | None:
         if not math.isfinite(loss):  # nan_check's business
