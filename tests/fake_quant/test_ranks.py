@@ -1,5 +1,7 @@
 """The plugin on two real processes."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import opwatch
 from gloo_ranks import run_ranks
 from opwatch_plugins.fake_quant import FakeQuantizer
+from opwatch_plugins.fake_quant.checkpoint import unpack
 from quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
 
 AVERAGE = {"observer": "moving_average_abs_max", "bits": 5}
@@ -52,11 +55,28 @@ def tensor_parallel():
     return str(caught.value)
 
 
+def borrowing(rank):
+    """In step 1 there is one sample for two ranks."""
+    model = DistributedDataParallel(Net())
+    rules = [{"select": select, **AVERAGE} for select in ("input:first", "grad:first")]
+    config, optimizer = config_of(*rules, plugins={"balance": {}}, every_steps=1), sgd(model)
+    batches, states = [data(1)[0], data(2)[1][:1]][: 2 - rank], []
+    with opwatch.Monitor(config, model, optimizer) as monitor:
+        for x in monitor.batches(batches):
+            (model(x).mean() * monitor.plugin("balance").loss_weight).backward()
+            states.append(unpack(monitor.plugin("fake_quant").state_dict())["grad:first"])
+            optimizer.step()
+    lines = (monitor.run_dir / f"events-{rank:03}.jsonl").read_text(encoding="utf-8").splitlines()
+    stats = [event for event in map(json.loads, lines) if event["event"] == "quant_stats"]
+    return states, [event["step"] for event in stats]
+
+
 def scenarios(rank, world):
     return {
         "shared": observed(rank, share_scales=True),
         "own": observed(rank),
         "sharded": sharded(),
+        "borrowing": borrowing(rank),
         "tensor_parallel": tensor_parallel(),
     }
 
@@ -91,6 +111,12 @@ def test_sharded_weights_are_quantized_and_exported_whole(ranks):
         for folder in (run_dir, monitor.run_dir)
     )
     torch.testing.assert_close(sharded, whole)
+
+
+def test_a_borrowed_batch_is_not_counted_and_shrinks_no_gradient_scale(ranks):
+    (lender, lender_steps), (borrower, borrower_steps) = (each["borrowing"] for each in ranks)
+    assert (lender_steps, borrower_steps) == ([0, 0, 1, 1], [0, 0])
+    assert borrower[1].equal(borrower[0]) and not lender[1].equal(lender[0])
 
 
 def test_tensor_parallelism_is_refused_by_name(ranks):

@@ -183,11 +183,15 @@ class FakeQuant:
             return first.again()
         training = selected.training and not selected.recomputed
         source = self._source(name, rule, training)
+        # A borrowed batch repeats another rank's sample, and its gradients are all zero.
+        borrowed = not rule.is_weight and selected.batch is not None and selected.batch.borrowed
+        if borrowed and rule.select.kind == "grad":
+            source = Source.TENSOR
         call = Call(rule, source, self._state(name, rule), empty=self._empty)
         if source is Source.OBSERVER and self._group and rule.select.kind in ("input", "module"):
             call.share = partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=self._group)
-        repeated_weight = rule.is_weight and name in self._records
-        if training and self._reports(self.context.step) and x.numel() and not repeated_weight:
+        counted = borrowed or (rule.is_weight and name in self._records)
+        if training and self._reports(self.context.step) and x.numel() and not counted:
             call.tally = self._tally(name, index, x)
         return call
 
