@@ -126,6 +126,8 @@ struct Layout {
 };
 #endif
 
+template <class T> __device__ T down(T value, int by) { return __shfl_down_sync(~0u, value, by); }
+
 // Sums of x - pivot and of its square. The pivot is one of the values, so a large mean cancels
 // before anything is rounded.
 struct Summary {
@@ -147,8 +149,8 @@ struct Summary {
   }
   __device__ void merge_lanes(int lanes) {
     for (int by = lanes / 2; by; by /= 2) {
-      const auto next = [by](auto value) { return __shfl_down_sync(~0u, value, by); };
-      merge({next(count), next(pivot), next(sum), next(squares), next(low), next(high)});
+      merge({down(count, by), down(pivot, by), down(sum, by), down(squares, by), down(low, by),
+             down(high, by)});
     }
   }
   // Leaves the block's summary with its first thread.
