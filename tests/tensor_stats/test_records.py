@@ -148,6 +148,7 @@ def test_tensorboard():
         assert shown == pytest.approx({event["step"]: of(event) for event in records()})
     histogram = board.Histograms("module:act/log2_magnitude")[-1].histogram_value
     assert histogram.bucket == records()[-1]["histogram"]
+    assert not read_events("run", "tensor_stats_stopped")
 
 
 def test_tensorboard_missing_names_the_extra(monkeypatch):

@@ -59,6 +59,7 @@ class Board:
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
+            self._writer = None  # one more flush follows
 
 
 def _histogram(counts: list[int], start: int) -> dict[str, Any]:
