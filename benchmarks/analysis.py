@@ -18,54 +18,66 @@ import time
 from pathlib import Path
 
 import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from opwatch.analysis.columns import COUNTS
 
 TENSORS = 250
 STEPS_IN_A_PART = 100
+NAMES = pa.array([f"module:transformer.h.{index}.mlp" for index in range(TENSORS)])
 HEAD = {"schema_version": 1, "run_id": "0" * 32, "attempt": 0, "level": "info", "rank": 0}
 TIME = "2026-01-02T03:04:05.678901+00:00"
 
 
-def records(first_step: int, steps: int, parts_at: int) -> str:
-    def noise(salt: int) -> str:
-        return f"(hash(i, {salt}, step >= {parts_at}) / 2 ** 64)"
-
+def records(first_step: int, steps: int, rng: np.random.Generator) -> pa.Table:
+    count = steps * TENSORS
+    step, position = np.divmod(np.arange(count) + first_step * TENSORS, TENSORS)
+    same = {"schema_version": 1, "attempt": 0, "rank": 0, "kind": "module", "call": 0}
+    same |= {"training": True, "dtype": "bfloat16", "shape": [16, 1024, 768], "numel": 12582912}
+    same |= {"loss_scale": pa.scalar(None, pa.float64()), "histogram_start": -20}
     rare = ("num_nan", "num_inf", "fp16_overflow", "fp8_overflow")
-    counted = [
-        f"({noise(n)} * {0 if c in rare else 9999})::BIGINT AS {c}" for n, c in enumerate(COUNTS)
-    ]
-    return f"""SELECT 1 AS schema_version, 0 AS attempt, i // {TENSORS} AS step, 0 AS rank,
-        i % {TENSORS} AS position, 'module:transformer.h.' || position || '.mlp' AS name,
-        'module' AS kind, 0::BIGINT AS call, true AS training, NULL::DOUBLE AS loss_scale,
-        'bfloat16' AS dtype, [16, 1024, 768]::BIGINT[] AS shape, 12582912::BIGINT AS numel,
-        -4 - {noise(10)} AS min, 4 + {noise(11)} AS max, {noise(12)} - 0.5 AS mean,
-        1 + {noise(13)} AS std, 3000 + 999 * {noise(14)} AS l2, {", ".join(counted)},
-        printf('%016x', hash(i, step >= {parts_at})) AS fingerprint, -20 AS histogram_start,
-        [(hash(i, bin) % (2 << bin))::BIGINT FOR bin IN range(24)] AS histogram
-        FROM range({first_step * TENSORS}, {(first_step + steps) * TENSORS}) AS numbers(i)"""
+    centres = {"min": -5, "max": 5, "mean": 0, "std": 1, "l2": 3500}
+    bins = rng.integers(2 << np.arange(24), size=(count, 24))
+    return pa.table(
+        {name: pa.repeat(value, count) for name, value in same.items()}
+        | {"step": step, "position": position, "name": NAMES.take(position)}
+        | {name: rng.normal(at, abs(at or 1) / 8, count) for name, at in centres.items()}
+        | {name: rng.integers(1 if name in rare else 9999, size=count) for name in COUNTS}
+        | {"fingerprint": rng.bytes(8 * count).hex(" ", 8).split()}
+        | {"histogram": pa.ListArray.from_arrays(np.arange(count + 1) * 24, bins.ravel())}
+    )
 
 
-def write_run(folder: Path, steps: int, form: str, parts_at: int) -> None:
-    (folder / "tensor_stats").mkdir(parents=True)
-    head = HEAD | {"timestamp": TIME, "plugin": None}
-    with duckdb.connect() as db, (folder / "events-000.jsonl").open("w") as log:
-        print(json.dumps({"event": "start", **head, "step": 0}), file=log)
-        for first in range(0, steps, STEPS_IN_A_PART):
-            count = min(STEPS_IN_A_PART, steps - first)
-            part = records(first, count, parts_at)
+def as_events(part: pa.Table) -> bytes:
+    """With the spaces that Python's encoder writes."""
+    lines = duckdb.sql(
+        f"""SELECT replace(replace(to_json(e), '":', '": '), ',', ', ') || chr(10) FROM (
+            SELECT 'tensor_stats' AS event, '{HEAD["run_id"]}' AS run_id, '{TIME}' AS timestamp,
+                'info' AS level, 'tensor_stats' AS plugin, * FROM part
+        ) AS e"""
+    )
+    return "".join(line for (line,) in lines.fetchall()).encode()
+
+
+def write_runs(folders: list[Path], steps: int, form: str) -> None:
+    rng, head = np.random.default_rng(0), HEAD | {"timestamp": TIME, "plugin": None}
+    for first in range(0, steps, STEPS_IN_A_PART):
+        count = min(STEPS_IN_A_PART, steps - first)
+        events = [{"event": "start", **head, "step": 0}] * (first == 0) + [
+            {"event": "step", **head, "step": step, "loss": (1 + step) ** -0.2, "duration_s": 0.1}
+            for step in range(first, first + count)
+        ]
+        for folder in folders:
+            (folder / "tensor_stats").mkdir(parents=True, exist_ok=True)
+            if folder == folders[0] or first >= steps // 2:
+                part = records(first, count, rng)
+                logged = as_events(part) if form == "events" else b""
             if form == "parquet":
-                path = folder / "tensor_stats" / f"stats-000-000-{first:06d}.parquet"
-                db.execute(f"COPY ({part}) TO '{path}'")
-            else:
-                lines = f"""SELECT to_json(e) FROM (SELECT 'tensor_stats' AS event,
-                    '{HEAD["run_id"]}' AS run_id, '{TIME}' AS timestamp, 'info' AS level,
-                    'tensor_stats' AS plugin, * FROM ({part})) AS e"""
-                for (line,) in db.execute(lines).fetchall():
-                    print(line.replace('":', '": ').replace(",", ", "), file=log)
-            for step in range(first, first + count):
-                fields = {"step": step, "loss": 9 / (1 + step) ** 0.2, "duration_s": 0.1}
-                print(json.dumps({"event": "step", **head, **fields}), file=log)
+                pq.write_table(part, folder / "tensor_stats" / f"stats-000-000-{first:06d}.parquet")
+            with (folder / "events-000.jsonl").open("ab") as log:
+                log.write(logged + "".join(f"{json.dumps(each)}\n" for each in events).encode())
 
 
 def measure(arguments: list[str], status: int) -> tuple[float, float, float]:
@@ -92,8 +104,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 a, b, page = (Path(scratch, name) for name in ("a", "b", "page.html"))
                 steps = count // TENSORS
-                write_run(a, steps, form, parts_at=steps)
-                write_run(b, steps, form, parts_at=steps // 2)
+                write_runs([a, b], steps, form)
                 for call, status in (["report", a, "--html", page], 0), (["diff", a, b], 1):
                     runs = [measure([*map(str, call)], status) for _ in range(options.repeats)]
                     seconds, cpu, memory = zip(*runs, strict=True)
