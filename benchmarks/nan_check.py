@@ -98,7 +98,7 @@ def show_extras(workload, variant):
         print(f"  extra waits a step {ours[0] - base[0]:.2f}, memory {ours[1] - base[1]:.1f} MiB")
 
 
-def every_op(workloads):
+def every_op(workloads, rounds):
     ours = {"every_op": checked(), "a mode that does nothing": lambda _: DoesNothing()}
     others = {
         "detect_anomaly": lambda _: torch.autograd.set_detect_anomaly(True),
@@ -106,7 +106,7 @@ def every_op(workloads):
         "isfinite().all()": lambda _: IsFinite(),
     }
     for name, workload in workloads():
-        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds=5, steps=4))
+        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds, 4, warm_up=3))
         show("", interleaved(workload, {"unwatched": unwatched} | others, 1, steps=2, warm_up=1))
         show_extras(workload, checked())
 
@@ -140,10 +140,10 @@ def diagnosis_seconds(workload, action):
         return now() - start - healthy
 
 
-def replay(workloads):
+def replay(workloads, rounds):
     variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
     for name, workload in workloads():
-        times = interleaved(workload, variants, rounds=5, steps=8)
+        times = interleaved(workload, variants, rounds, steps=8)
         show(name, times)
         show_extras(workload, variants["replay"])
         for action in ("raise", "skip"):
@@ -152,10 +152,10 @@ def replay(workloads):
         workload.optimizer = type(workload.optimizer)(
             workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
         )
-        show(f"{name}, not fused", interleaved(workload, variants, rounds=5, steps=6))
+        show(f"{name}, not fused", interleaved(workload, variants, rounds, steps=6))
 
 
-def compiled():
+def compiled(rounds):
     workload = build("gpt2")
     workload.model = torch.compile(workload.model, backend="inductor" if FULL_SIZE else "aot_eager")
     counters = torch._dynamo.utils.counters
@@ -166,7 +166,7 @@ def compiled():
     workload.step(workload.batch)
     before = graphs()
     variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
-    show("gpt2, compiled", interleaved(workload, variants, rounds=5, steps=12))
+    show("gpt2, compiled", interleaved(workload, variants, rounds, steps=12))
     print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
 
 
@@ -174,6 +174,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["scan", "every_op", "replay", "compiled"])
     parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=STANDARD)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if FULL_SIZE else DEVICE, "torch", torch.__version__)
     warnings.filterwarnings("ignore", "Anomaly Detection")
@@ -181,8 +182,12 @@ def main():
     def workloads():
         return ((name, build(name)) for name in args.workloads)
 
-    parts = {"scan": scan, "compiled": compiled}
-    parts |= {"every_op": lambda: every_op(workloads), "replay": lambda: replay(workloads)}
+    parts = {
+        "scan": scan,
+        "every_op": lambda: every_op(workloads, args.rounds),
+        "replay": lambda: replay(workloads, args.rounds),
+        "compiled": lambda: compiled(args.rounds),
+    }
     for part in args.parts:
         parts[part]()
 

@@ -89,7 +89,10 @@ def test_a_bundle_holds_the_batch_and_the_random_state():
     assert list(bundle.left_out) == ["batch:callback"]
     bundle.restore_random()
     assert draw() == drawn[0]
-    assert sorted(os.listdir(bundle.finding.bundle)) == ["bundle.json", "tensors.safetensors"]
+    assert sorted(path.name for path in Path(bundle.finding.bundle).iterdir()) == [
+        "bundle.json",
+        "tensors.safetensors",
+    ]
 
 
 def test_what_passes_the_cap_is_left_out_by_name():
@@ -171,7 +174,9 @@ def test_ops_of_the_gpu_alone_run_again_without_one():
 
     findings = [stopped(poisoned_batches("cuda"), m.cuda()) for m in (Attention(4, 64), Norm(1))]
     assert "attention" in findings[0].op and findings[1].op == "aten.cudnn_batch_norm"
-    script = "import sys, opwatch\nfor path in sys.argv[1:]: print(len(opwatch.load_bundle(path).rerun()))"
+    script = (
+        "import sys, opwatch\nfor at in sys.argv[1:]: print(len(opwatch.load_bundle(at).rerun()))"
+    )
     command = [sys.executable, "-c", script, *(finding.bundle for finding in findings)]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     assert subprocess.check_output(command, env=environment, text=True).split() == ["1", "3"]
