@@ -111,8 +111,8 @@ def every_op(workloads, rounds):
         show_extras(workload, checked())
 
 
-def diagnosis_seconds(workload, action):
-    """How much longer a step takes when it is bad, its bundle included."""
+def diagnosis_seconds(workload, **options):
+    """How much longer a step takes when its first layer makes every value bad."""
     poisoned = []
 
     def poison(module, args, output):
@@ -123,7 +123,7 @@ def diagnosis_seconds(workload, action):
     ]
     with (
         layers[0].register_forward_hook(poison),
-        checked(mode="replay", action=action)(workload) as monitor,
+        checked(mode="replay", **options)(workload) as monitor,
     ):
         try:
             for number, batch in enumerate(monitor.batches([workload.batch] * 4)):
@@ -147,8 +147,13 @@ def replay(workloads, rounds):
         show(name, times)
         show_extras(workload, variants["replay"])
         for action in ("raise", "skip"):
-            steps = diagnosis_seconds(workload, action) / times["unwatched"]
-            print(f"  diagnosis under {action}: {steps:.1f} steps' time", flush=True)
+            alone, saving = (
+                diagnosis_seconds(workload, action=action, bundle_mb=cap) / times["unwatched"]
+                for cap in (0, 256)
+            )
+            print(
+                f"  diagnosis under {action}: {alone:.1f} steps' time, {saving:.1f} with a bundle"
+            )
         workload.optimizer = type(workload.optimizer)(
             workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
         )

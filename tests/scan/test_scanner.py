@@ -171,6 +171,20 @@ def test_a_scan_follows_its_stream_and_does_not_wait(scanner):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float], ids=str)
+def test_large_tensors_that_are_mostly_bad_match_the_reference(scanner, dtype):
+    torch.manual_seed(0)
+    tensor = torch.randn(12, 64, 250, 250, dtype=dtype, device="cuda").sqrt()
+    tensor[[0, 5]] = 0
+    tensor[1, :40] = 0
+    last = tensor.to(memory_format=torch.channels_last)
+    views = [tensor, last, last.flatten(2)[1:7], tensor.view(-1, 6).t(), tensor.view(-1)[6:]]
+    for samples in (0, 6):
+        expected = [summary(Scanner.on_host(view, samples)) for view in views]
+        assert [summary(tally) for tally in scanner.count(views, samples)] == expected
+
+
+@pytest.mark.gpu
 def test_many_rows_and_many_results(scanner):
     tensor = torch.zeros(5000, 3, device="cuda")
     tensor[[7, 4321]] = NAN

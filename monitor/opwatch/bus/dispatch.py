@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,22 +61,12 @@ class Bus(_torch.DispatchMode):
             self._eager.close()
             self._eager = None
 
-    @contextmanager
-    def paused(self, differentiable: bool = False) -> Iterator[None]:
+    def paused(self, differentiable: bool = False) -> _Pause:
         """Keep the monitor's own ops and module calls, and a loader's, out of sight.
 
         They stay out of `torch.func` transforms too, unless they are to be `differentiable`.
         """
-        calls = self._calls
-        was_on = self.active and _torch.remove_mode(self)
-        was_idle, calls.idle = calls.idle, True
-        try:
-            with nullcontext() if differentiable else _torch.no_transforms():
-                yield
-        finally:
-            calls.idle = was_idle
-            if was_on and self.active:
-                _torch.add_mode(self)
+        return _Pause(self, self._calls, differentiable)
 
     @contextmanager
     def lent(self, listeners: Sequence[Listener], module_values: bool) -> Iterator[None]:
@@ -141,6 +131,29 @@ class Bus(_torch.DispatchMode):
         for hook in hooks:
             hook(op)
         return result
+
+
+class _Pause:
+    """A class, since a generator costs several microseconds at each watched module."""
+
+    __slots__ = ("_bus", "_calls", "_differentiable", "_plain", "_was_idle", "_was_on")
+
+    def __init__(self, bus: Bus, calls: Calls, differentiable: bool) -> None:
+        self._bus, self._calls, self._differentiable = bus, calls, differentiable
+
+    def __enter__(self) -> None:
+        self._was_on = self._bus.active and _torch.remove_mode(self._bus)
+        self._was_idle, self._calls.idle = self._calls.idle, True
+        self._plain = None if self._differentiable else _torch.no_transforms()
+        if self._plain is not None:
+            self._plain.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if self._plain is not None:
+            self._plain.__exit__(None, None, None)
+        self._calls.idle = self._was_idle
+        if self._was_on and self._bus.active:
+            _torch.add_mode(self._bus)
 
 
 def _learn(func: Any) -> Schema:

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-TILE_BYTES = 256 * 4 * 16
+from opwatch.gpu.facts import resident_blocks
+
+THREADS = 256
+WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
+TILE_BYTES = THREADS * 4 * 16
 MAX_DIMS = 16
-ENTRY_WORDS, MAX_ENTRIES = 5, 96
+ENTRY_WORDS, MAX_ENTRIES = 6, 80
 COMPLEX, NEGATE_REAL, NEGATE_IMAGINARY = 8, 16, 32
 TOLERATED_SHIFT = 8
 
@@ -31,8 +35,14 @@ FORMATS = {
 }
 
 
+def most_blocks(device: int) -> int:
+    """For one tensor."""
+    return resident_blocks(device, THREADS) * WAVES
+
+
 class MemoryLayout(NamedTuple):
-    #: What follows the address in an `Entry` or a `Strided`. Empty if no kernel can read it.
+    #: What follows the address in a `Strided`, or in an `Entry` up to its last block.
+    #: Empty if no kernel can read it.
     words: tuple[int, ...]
     dense: bool
     tiles: int

@@ -25,6 +25,7 @@ struct Slot {
 // Dense memory, in which the dimensions [outer, a, b, inner] may be stored with a and b swapped.
 struct Entry {
   u64 address, count, code, swap, inner;  // code: first dimension << 16; swap: a << 32 | b
+  u64 last_block;                         // its blocks follow those of the entry before
 };
 
 struct Header {
@@ -122,7 +123,7 @@ struct Census {
     u64 key = ~(index << 2 | kind);
     if (key > floor) {
       offer(block->lowest, key);
-      floor = *(volatile u64*)(block->lowest + 2);
+      floor = max(floor, *(volatile u64*)(block->lowest + 2));
     }
     if (row_size && (index < row_start || index >= row_end)) {
       u64 row = index / row_size;
@@ -162,23 +163,40 @@ __device__ __forceinline__ u64 logical_index(const Entry& e, u64 offset) {
   return unswapped<u32>(offset, e.swap >> 32, e.swap, e.inner);
 }
 
-__device__ __noinline__ void count_tiles(Header header, Entry e, Slot* slot, u64 first_tile) {
+// The offset up to which elements after `offset` can add neither a lowest index nor a row.
+__device__ __forceinline__ u64 nothing_new_until(const Census& census, const Entry& e, u64 offset) {
+  u64 shuffled = e.swap ? (e.swap >> 32) * (u32)e.swap * e.inner : 1;  // indices move within these
+  if (~((offset - offset % shuffled) << 2) > census.floor || census.row_size % shuffled) return 0;
+  return census.row_size ? census.row_end : ~0ull;
+}
+
+// `FORMAT` is -1 unless the elements are real and known to have that format.
+template <int FORMAT>
+__device__ __noinline__ void count_tiles(Header header, Entry e, Slot* slot, u32 tile, u32 blocks) {
   __shared__ Slot shared;
   Census census(&shared, header, e.count, e.code);
-  u64 bytes = real_bytes(e.code & 7) << (e.code & COMPLEX ? 1 : 0);
+  if (slot) census.floor = *(volatile u64*)(slot->lowest + 2);
+  u64 code = FORMAT < 0 ? e.code : FORMAT, quiet_until = slot ? 0 : ~0ull;
+  u64 bytes = real_bytes(code & 7) << (code & COMPLEX ? 1 : 0);
   u64 per_tile = TILE_VECTORS * 16 / bytes, before = e.address % 16 / bytes;
-  for (u64 start = first_tile * per_tile; start < before + e.count; start += gridDim.x * per_tile) {
+  for (u64 start = tile * per_tile; start < before + e.count; start += blocks * per_tile) {
     u64 end = min(start + per_tile, before + e.count) - before;
+    bool asked = false;
     for (u64 at = max(start, before) - before + threadIdx.x; at < end; at += LOADS * THREADS) {
       int kinds[LOADS];
 #pragma unroll
       for (int i = 0; i < LOADS; ++i) {
         u64 offset = at + i * THREADS;
-        kinds[i] = offset < end ? element_kind(e.address + offset * bytes, e.code) : ZERO;
+        kinds[i] = offset < end ? element_kind(e.address + offset * bytes, code) : ZERO;
       }
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i)
-        if (census.is_bad(kinds[i]) && slot) census.locate(logical_index(e, at + i * THREADS), kinds[i]);
+      for (int i = 0; i < LOADS; ++i) {
+        u64 offset = at + i * THREADS;
+        if (!census.is_bad(kinds[i]) || offset < quiet_until) continue;
+        census.locate(logical_index(e, offset), kinds[i]);
+        if (!asked) quiet_until = nothing_new_until(census, e, offset);
+        asked = true;
+      }
     }
   }
   census.finish(slot, header.alarm, e.code);
@@ -190,35 +208,42 @@ __constant__ u32 CARRY[8] = {0x00800000, 0x04000400, 0x00800080, 0x00100000, 0x0
 __constant__ u32 SIGN[8] = {0x80000000, 0x80008000, 0x80008000, 0x80000000, 0x80808080, 0x80808080};
 
 template <int N> __device__ __forceinline__ void scan_dense(const Job<N>& job) {
-  u32 first_tile = blockIdx.x;  // rotates, so that small tensors go to different blocks
-  for (u32 n = 0; n < (N == 1 ? 1 : (u32)job.header.entries); ++n) {
-    const Entry& e = job.entry[n];
-    u32 format = e.code & 7;
-    u64 bytes = e.count * real_bytes(format) << (e.code & COMPLEX ? 1 : 0);
-    // The ends may take in a neighbour's bytes. The exact count leaves those out.
-    const uint4* vectors = (const uint4*)(e.address & ~15ull);
-    u64 vector_count = (e.address % 16 + bytes + 15) / 16;
-    u32 tiles = (vector_count + TILE_VECTORS - 1) / TILE_VECTORS;
-    if (first_tile < tiles) {
-      u32 odd = EXPONENT[format], even = format == F64 ? 0 : odd, carry = CARRY[format], seen = 0;
-      // Last tile first: the op has just left the end of its output in the cache.
-      int tile = first_tile + (tiles - 1 - first_tile) / gridDim.x * gridDim.x;
-      for (; tile >= 0; tile -= gridDim.x) {
-        u64 at = tile * TILE_VECTORS + threadIdx.x;
-        uint4 v[LOADS];
+  u32 n = 0;
+  for (u32 high = N == 1 ? 0 : job.header.entries - 1; n < high;) {
+    u32 middle = (n + high) / 2;
+    if (blockIdx.x < job.entry[middle].last_block) high = middle;
+    else n = middle + 1;
+  }
+  const Entry& e = job.entry[n];
+  u32 first_block = n ? job.entry[n - 1].last_block : 0;
+  u32 first_tile = blockIdx.x - first_block, blocks = e.last_block - first_block;
+
+  u32 format = e.code & 7;
+  u64 bytes = e.count * real_bytes(format) << (e.code & COMPLEX ? 1 : 0);
+  // The ends may take in a neighbour's bytes. The exact count leaves those out.
+  const uint4* vectors = (const uint4*)(e.address & ~15ull);
+  u64 vector_count = (e.address % 16 + bytes + 15) / 16;
+  u32 tiles = (vector_count + TILE_VECTORS - 1) / TILE_VECTORS;
+  u32 odd = EXPONENT[format], even = format == F64 ? 0 : odd, carry = CARRY[format], seen = 0;
+  // Last tile first: the op has just left the end of its output in the cache.
+  for (int tile = first_tile + (tiles - 1 - first_tile) / blocks * blocks; tile >= 0; tile -= blocks) {
+    u64 at = tile * TILE_VECTORS + threadIdx.x;
+    uint4 v[LOADS];
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i)
-          v[i] = at + i * THREADS < vector_count ? vectors[at + i * THREADS] : uint4{0, 0, 0, 0};
+    for (int i = 0; i < LOADS; ++i)
+      v[i] = at + i * THREADS < vector_count ? vectors[at + i * THREADS] : uint4{0, 0, 0, 0};
 #pragma unroll
-        for (int i = 0; i < LOADS; ++i)
-          seen |= ((v[i].x & even) + carry) | ((v[i].y & odd) + carry) |
-                  ((v[i].z & even) + carry) | ((v[i].w & odd) + carry);
-      }
-      if (__syncthreads_or((seen & SIGN[format]) || format >= FNUZ))
-        count_tiles(job.header, e, job.header.slots ? job.header.slots + n : nullptr, first_tile);
-    }
-    u32 shift = tiles < gridDim.x ? tiles : tiles % gridDim.x;
-    first_tile += first_tile < shift ? gridDim.x - shift : -shift;
+    for (int i = 0; i < LOADS; ++i)
+      seen |= ((v[i].x & even) + carry) | ((v[i].y & odd) + carry) |
+              ((v[i].z & even) + carry) | ((v[i].w & odd) + carry);
+  }
+  if (!__syncthreads_or((seen & SIGN[format]) || format >= FNUZ)) return;
+  Slot* slot = job.header.slots ? job.header.slots + n : nullptr;
+  switch (e.code & 0xff) {
+    case F32: return count_tiles<F32>(job.header, e, slot, first_tile, blocks);
+    case F16: return count_tiles<F16>(job.header, e, slot, first_tile, blocks);
+    case BF16: return count_tiles<BF16>(job.header, e, slot, first_tile, blocks);
+    default: return count_tiles<-1>(job.header, e, slot, first_tile, blocks);
   }
 }
 
@@ -228,8 +253,9 @@ template <int N> __device__ __forceinline__ void scan_dense(const Job<N>& job) {
     scan_dense(job);                                            \
   }
 DENSE(1)
-DENSE(8)
-DENSE(96)
+DENSE(2)
+DENSE(5)
+DENSE(80)
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
     strided(const __grid_constant__ Strided job) {

@@ -12,21 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
-from opwatch.gpu.facts import resident_blocks
 from opwatch.gpu.kernel import Kernel, import_cupy
 from opwatch.gpu.slots import Readout, Slots
 from opwatch.scan import layout
 from opwatch.scan.alarm import Alarm
-from opwatch.scan.layout import ENTRY_WORDS, FORMATS, MAX_ENTRIES, layout_of
+from opwatch.scan.layout import COMPLEX, ENTRY_WORDS, FORMATS, MAX_ENTRIES, THREADS, layout_of
 from opwatch.scan.reference import tally_of
 from opwatch.scan.tally import SLOT_WORDS, Tally
 from opwatch.scan.watchlist import Watchlist
 
-THREADS = 256
-WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
 _SOURCE = resources.files(__package__).joinpath("nonfinite.cu").read_text(encoding="utf-8")
 _STRIDED = Kernel(_SOURCE, "strided")
-_DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 8, MAX_ENTRIES)}
+_DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 2, 5, MAX_ENTRIES)}
 # For each number of entries, the smallest kernel that takes them and the words that fill it up.
 _FITTING = {
     count: (_DENSE[size], [0] * (ENTRY_WORDS * (size - count)))
@@ -34,7 +31,6 @@ _FITTING = {
     for count in range(1, size + 1)
 }
 _PLAIN = (Tensor, nn.Parameter)
-_STRIDED_LAYOUT = torch.strided
 
 #: A tensor from `Scanner.readable`, and what its tally is to be returned with.
 Request = tuple[Tensor, Any]
@@ -64,7 +60,7 @@ class _Lane:
 
     def __init__(self, device: int, slots: Slots) -> None:
         self.device, self.slots = device, slots
-        self.blocks = resident_blocks(device, THREADS) * WAVES
+        self.blocks = layout.most_blocks(device)
         self.tokens: list[Any] = []
         self.samples: list[int] = []
         self.lock = threading.Lock()  # backward runs on several threads
@@ -74,6 +70,14 @@ class _Lane:
             self.tokens += tokens
             self.samples += [samples] * len(tokens)
             return self.slots.take(len(tokens))
+
+    def launch(self, words: list[int], tokens: list[Any], keep: bool) -> None:
+        """`words` are a `Job` with an entry for each token."""
+        count = words[3] = len(tokens)
+        kernel, padding = _FITTING[count]
+        if keep:
+            words[0] = self.reserve(tokens, words[2])
+        kernel.launch(self.device, words[-1], THREADS, words + padding)
 
 
 class Scanner:
@@ -89,19 +93,17 @@ class Scanner:
         """The plain tensor of this rank's values, if they can be non-finite."""
         if tensor.dtype not in FORMATS:
             return None
-        plain = type(tensor) in _PLAIN and tensor.layout is _STRIDED_LAYOUT
-        if plain and not (tensor.is_nested or tensor.is_meta or _torch.is_transformed(tensor)):
-            return tensor if tensor.data_ptr() else None  # empty, or zero without any memory
+        try:
+            if type(tensor) in _PLAIN and tensor.data_ptr() and not tensor.is_nested:
+                return tensor
+        except RuntimeError:  # it has no storage of its own
+            pass
         stored = _torch.stored_values(tensor)
         usable = stored is not None and stored.dtype in FORMATS and stored.data_ptr()
         return stored if usable else None
 
     #: The tally of a readable tensor that is not on a CUDA device, or None if it is all finite.
     on_host = staticmethod(tally_of)
-
-    def start(self, requests: Sequence[Request], samples: int, alarm: Alarm | None = None) -> None:
-        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`."""
-        self._launch(requests, samples, alarm, keep=True)
 
     def watch(self, tensors: Sequence[Tensor], tolerated: Sequence[int], alarm: Alarm) -> None:
         """Only raise `alarm`, for any tensors. Each may hold the `Tally.kinds` in `tolerated`."""
@@ -116,14 +118,13 @@ class Scanner:
             pairs = [(tensor, kinds) for tensor, kinds in stored if tensor is not None]
             tensors, tolerated = [t for t, _ in pairs], [kinds for _, kinds in pairs]
             addresses = watchlist.addresses(tensors, tolerated)
-        for device, positions, entries, tiles in watchlist.launches:
+        for device, positions, entries in watchlist.launches:
             entries[::ENTRY_WORDS] = [addresses[at] for at in positions]
             lane = self._lanes.get(device) or self._open(device)
-            words = [0, alarm.address(device), 0, 0, *entries]
-            self._launch_dense(lane, words, positions, tiles, keep=False)
+            lane.launch([0, alarm.address(device), 0, 0, *entries], positions, keep=False)
         for at in watchlist.others:
             if tensors[at].is_cuda:
-                self._launch([(tensors[at], tolerated[at])], 0, alarm, keep=False)
+                self.start([(tensors[at], tolerated[at])], 0, alarm, keep=False)
             elif not alarm.on_host and (tally := tally_of(tensors[at])):
                 alarm.on_host = bool(tally.kinds & ~tolerated[at])
 
@@ -152,51 +153,45 @@ class Scanner:
             found[at] = tally
         return found
 
-    def _launch(
-        self, requests: Sequence[Request], samples: int, alarm: Alarm | None, keep: bool
+    def start(
+        self,
+        requests: Sequence[Request],
+        samples: int,
+        alarm: Alarm | None = None,
+        keep: bool = True,
     ) -> None:
+        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`.
+
+        Without `keep`, only `alarm` shows the result, and each token is the kinds to tolerate.
+        """
         device = requests[0][0].get_device()
         lane = self._lanes.get(device) or self._open(device)
         words = [0, 0 if alarm is None else alarm.address(device), samples, 0]
         tokens: list[Any] = []
-        later: list[Request] = []
-        tiles = 0
+        blocks, most = 0, lane.blocks
         for tensor, token in requests:
-            if len(tokens) == MAX_ENTRIES:
-                self._launch_dense(lane, words, tokens, tiles, keep)
-                words, tokens, tiles = words[:4], [], 0
-            entry, dense, size = layout_of(tensor.dtype, tensor.shape, tensor.stride())
-            if not entry:
-                later.append((tensor.contiguous(), token))
+            entry, dense, tiles = layout_of(tensor.dtype, tensor.shape, tensor.stride())
+            if not entry or tensor.get_device() != device:
+                self.start(
+                    [(tensor if entry else tensor.contiguous(), token)], samples, alarm, keep
+                )
                 continue
-            if tensor.get_device() != device:
-                later.append((tensor, token))
-                continue
-            if (token and not keep) or tensor.is_neg() or tensor.is_conj():
+            if not keep or tensor.is_neg() or (entry[1] & COMPLEX and tensor.is_conj()):
                 entry = (entry[0], entry[1] | _flags(tensor, 0 if keep else token), *entry[2:])
-            if dense:
-                words.append(tensor.data_ptr())
-                words += entry
-                tokens.append(token)
-                tiles += size
-            else:
+            if not dense:
                 slot = lane.reserve([token], samples) if keep else 0
                 job = (slot, words[1], samples, 1, tensor.data_ptr(), *entry)
-                _STRIDED.launch(device, min(size, lane.blocks), THREADS, job)
+                _STRIDED.launch(device, min(tiles, most), THREADS, job)
+                continue
+            blocks += tiles if tiles < most else most
+            count, code, swap, inner = entry
+            words += tensor.data_ptr(), count, code, swap, inner, blocks
+            tokens.append(token)
+            if len(tokens) == MAX_ENTRIES:
+                lane.launch(words, tokens, keep)
+                words, tokens, blocks = words[:4], [], 0
         if tokens:
-            self._launch_dense(lane, words, tokens, tiles, keep)
-        if later:
-            self._launch(later, samples, alarm, keep)
-
-    @staticmethod
-    def _launch_dense(
-        lane: _Lane, words: list[int], tokens: list[Any], tiles: int, keep: bool
-    ) -> None:
-        kernel, padding = _FITTING[len(tokens)]
-        if keep:
-            words[0] = lane.reserve(tokens, words[2])
-        words[3] = len(tokens)
-        kernel.launch(lane.device, min(tiles, lane.blocks), THREADS, words + padding)
+            lane.launch(words, tokens, keep)
 
     def _open(self, device: int) -> _Lane:
         import_cupy()

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opwatch.scan.layout import FORMATS, MAX_ENTRIES, TOLERATED_SHIFT, layout_of
+from opwatch.scan.layout import FORMATS, MAX_ENTRIES, TOLERATED_SHIFT, layout_of, most_blocks
 
-_form = attrgetter("dtype", "shape", "device")
+_FORM = attrgetter("dtype"), Tensor.numel, Tensor.stride, Tensor.get_device
 
 
 class Launch(NamedTuple):
     device: int
     positions: list[int]
     entries: list[int]  # with a gap for each address
-    tiles: int
 
 
 class Watchlist:
@@ -31,8 +30,8 @@ class Watchlist:
     def addresses(self, tensors: Sequence[Tensor], tolerated: Sequence[int]) -> list[int]:
         """Plan for plain tensors. Raises RuntimeError if one has no address or strides."""
         addresses = list(map(Tensor.data_ptr, tensors))
-        forms, strides = list(map(_form, tensors)), list(map(Tensor.stride, tensors))
-        key = forms, strides, tolerated, 0 in addresses and list(map(bool, addresses))
+        forms = [list(map(part, tensors)) for part in _FORM]
+        key = forms, tolerated, 0 in addresses and list(map(bool, addresses))
         if key != self._key:
             self._plan(tensors, tolerated)
             self._key = key
@@ -51,7 +50,8 @@ class Watchlist:
         for device, all_of_them in dense.items():
             for start in range(0, len(all_of_them), MAX_ENTRIES):
                 part, entries = all_of_them[start : start + MAX_ENTRIES], list[int]()
-                for at, ((count, code, *swap), _, _) in part:
-                    entries += 0, count, code | tolerated[at] << TOLERATED_SHIFT, *swap
-                tiles = sum(layout.tiles for _, layout in part)
-                self.launches.append(Launch(device, [at for at, _ in part], entries, tiles))
+                blocks, most = 0, most_blocks(device)
+                for at, ((count, code, *swap), _, tiles) in part:
+                    blocks += min(tiles, most)
+                    entries += 0, count, code | tolerated[at] << TOLERATED_SHIFT, *swap, blocks
+                self.launches.append(Launch(device, [at for at, _ in part], entries))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from opwatch.steps.passes import RootCall
 from opwatch.steps.rng import RandomState
 
 Slot = tuple[dict[str, Any], str, Tensor | None]
+_form = attrgetter("shape", "dtype", "device")
 
 
 class Snapshot:
@@ -34,7 +36,7 @@ class Snapshot:
     def take(self) -> None:
         self._slots = list(self._models.buffer_slots())
         tensors: list[Any] = [tensor for _, _, tensor in self._slots]
-        signature = [(t.shape, t.dtype, t.device) if _is_plain(t) else None for t in tensors]
+        signature = [_form(t) if _is_plain(t) else None for t in tensors]
         if signature != self._signature:
             self._allocate(signature)
         del self._copies[len(signature) :]

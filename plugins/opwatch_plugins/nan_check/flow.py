@@ -49,7 +49,13 @@ class Flow:
     def pass_on(self, value: Value) -> None:
         """An unscanned value may hold whatever its parents do."""
         known = [parent.traces for parent in value.parents if parent.traces]
-        value.traces = tuple(map(likeliest, zip(*known, strict=True)))
+        if not known:
+            return
+        traces = tuple(map(likeliest, zip(*known, strict=True)))
+        if value.sort is COMPUTED:  # it may have turned an infinity into any kind
+            turned = likeliest(t for t in traces[1:] if t and t.grade >= Grade.FAMILIAR)
+            traces = tuple(likeliest([trace, turned]) for trace in traces)
+        value.traces = traces
 
     def explain(self, value: Value, tally: Tally) -> None:
         order = next(self._orders)

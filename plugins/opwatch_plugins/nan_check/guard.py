@@ -83,7 +83,8 @@ class Guard:
         if passes or first:
             buffers = self._context.named_buffers()
             tensors += buffers.values()
-            allowed += [self._tolerated.get(f"buffer:{name}", 0) for name in buffers]
+            names = buffers if self._any_tolerated else ()
+            allowed += [self._tolerated.get(f"buffer:{n}", 0) for n in names] or [0] * len(buffers)
         self._scanner.watch(tensors, allowed, self.before_update)
 
     def watch_update(self, optimizers: Sequence[Optimizer], thorough: bool) -> None:

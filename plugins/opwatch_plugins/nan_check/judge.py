@@ -200,7 +200,7 @@ class Judge:
         """If the ranks with damage all got it from a collective, ask who put it in."""
         if self._lowest(step, verdict)[0] != Standing.FROM_ANYWHERE:
             return verdict
-        damage = next(filter(None, _share(step, verdict.finding and verdict.finding.damage)), [])
+        damage = max(_share(step, verdict.finding.damage if verdict.finding else []), key=len)
         sent = self._diagnosis.sent(step, scaled)
         return verdict if sent is None else sent.with_damage(damage)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from typing import Any
 
@@ -12,7 +13,7 @@ from opwatch_plugins.nan_check.flow import Flow, likeliest
 from opwatch_plugins.nan_check.values import COMPUTED, MOVED, REMOTE, Grade, Origin, Trace, Value
 
 SUSPECT_EPOCHS = 100
-MAX_WAITING = 4
+MAX_WAITING = 64
 _FAR = 1 << 40
 
 
@@ -33,6 +34,7 @@ class Ledger:
         self.hidden: list[tuple[Trace, Value]] = []
         #: The accidents that went into a collective lately.
         self.sent: deque[Trace] = deque(maxlen=64)
+        self._lock = threading.Lock()  # backward runs on a thread for each device
         self._strict = strict
         self._max_call_bytes = self._call_room = max_call_bytes
         self._waiting: deque[tuple[list[Value], ScanResults]] = deque()
@@ -51,13 +53,14 @@ class Ledger:
 
     def settle(self, wait: bool) -> None:
         """Follow the flow as far as results are in, or else to the end."""
-        self.close()
-        waiting = self._waiting
-        while waiting and (wait or len(waiting) > MAX_WAITING or waiting[0][1].ready()):
-            values, results = waiting.popleft()
-            for value, tally in results.wait():
-                value.tally = tally
-            self._follow(values)
+        with self._lock:
+            self.close()
+            waiting = self._waiting
+            while waiting and (wait or len(waiting) > MAX_WAITING or waiting[0][1].ready()):
+                values, results = waiting.popleft()
+                for value, tally in results.wait():
+                    value.tally = tally
+                self._follow(values)
 
     def copy_call(self, op: Op) -> OpCall | None:
         """The op's arguments, with a copy of those that it is about to overwrite."""

@@ -18,10 +18,19 @@ _MOVERS = {
     *("max_pool2d_with_indices", "max_pool3d_with_indices", "pixel_shuffle", "pixel_unshuffle"),
     *("full", "full_like", "new_full", "fill", "scalar_tensor", "zero", "zeros", "zeros_like"),
     *("new_zeros", "ones", "ones_like", "new_ones", "eye", "rand", "rand_like", "bernoulli"),
-    *("tanh", "sigmoid"),
+}
+# These cannot make a finite value non-finite either, but may turn one kind into another.
+_TAME = {"tanh", "sigmoid", "neg", "abs", "sin", "cos", "silu", "tanh_backward", "sigmoid_backward"}
+# Nor can these, if their second argument is a number whose magnitude is within the bounds.
+_TAME_WITHIN = {
+    "mul": (0.0, 1.0),
+    "div": (1.0, 6e4),
+    "add": (0.0, 8.0),  # less than half a step of float16 at its largest value
+    "sub": (0.0, 8.0),
+    "rsub": (0.0, 8.0),
 }
 _CASTS = {"_to_copy", "copy"}
-_KEEP_SIGN = {"exp", "exp2", "expm1", "softplus", "leaky_relu"}
+_KEEP_SIGN = {"tanh", "sigmoid", "exp", "exp2", "expm1", "softplus", "leaky_relu"}
 _FLIP_SIGN = {"neg", "mul", "sub", "rsub", "div", "abs", "pow"}
 _POSITIVE_DOMAIN = {"log", "log2", "log10", "log1p", "sqrt"}
 _TAKE_MASKS = {
@@ -46,6 +55,8 @@ class Rule:
         self.pointwise = pointwise or ("._foreach_" in name and base not in ("norm", "max"))
         self.moves = base in _MOVERS and name.startswith("aten.")
         self.casts = base in _CASTS
+        self.is_tame = base in _TAME and name.startswith("aten.")
+        self.tame_within = _TAME_WITHIN.get(base) if name.startswith("aten.") else None
         #: An infinity comes out as it went in, or finite.
         self.keeps_sign = self.moves or base in _KEEP_SIGN
         self.flips_sign = base in _FLIP_SIGN
@@ -53,8 +64,10 @@ class Rule:
         self.takes_masks = base in _TAKE_MASKS or base.startswith("_scaled_dot_product_")
         self.divisor = _DIVISORS.get(base)
         self.has_pole = base in _WITH_POLES
-        #: It lists the gradients second, as written, but only ever unscales them.
-        self.is_fused_update = base.startswith("_fused_") and not pointwise
+        #: It writes parameters, then gradients, which it only unscales, then a momentum.
+        self.is_fused_update = base in ("_fused_adam", "_fused_adamw", "_fused_sgd")
+        #: None of the above calls for a closer look at the op's arguments.
+        self.is_plain = not (self.moves or self.is_tame or self.tame_within or self.has_pole)
         #: The last epoch in which its outputs are taken to be non-finite, since one was lately.
         self.suspect_until = -1
 

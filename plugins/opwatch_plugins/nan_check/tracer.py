@@ -15,6 +15,7 @@ from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.rules import Rule, can_overflow
 from opwatch_plugins.nan_check.scope import Scope
 from opwatch_plugins.nan_check.values import (
+    COMPUTED,
     MOVED,
     NAN,
     NEGINF,
@@ -27,7 +28,7 @@ from opwatch_plugins.nan_check.values import (
     Value,
 )
 
-MAX_OPEN_VALUES = 20_000
+MAX_OPEN_VALUES = 512  # values that lived longer would set off full garbage collections
 HELD_VALUES = 32  # in a rerun, whose inputs are kept until it is known who needs them
 MAX_IN_FLIGHT = 16
 _FLOAT16_MAX = 65504.0
@@ -83,18 +84,13 @@ class Tracer:
         early = self._before_writing.pop(place, None) if schema.writes else None
         if schema.collective:
             self._leave_vague(op, rule, REMOTE, [*op.inputs, *op.outputs])
-            return
-        outputs = list(map(_readable, op.outputs))
-        for output in outputs:
-            if output is not None:
-                break
-        else:
-            return
-        if schema.uninitialised:
+        elif schema.uninitialised:
             self._leave_vague(op, rule, UNSET, op.outputs)
         elif self._scope is not None and not self._includes(place):
             self._leave_vague(op, rule, UNCHECKED, op.outputs)
-        else:
+        elif outputs := [
+            (at, t) for at, t in enumerate(map(_readable, op.outputs)) if t is not None
+        ]:
             self._record(op, rule, outputs, early)
 
     def examine(self, tensor: Tensor) -> Value | None:
@@ -122,47 +118,53 @@ class Tracer:
         self,
         op: Op,
         rule: Rule,
-        outputs: list[Tensor | None],
+        outputs: list[tuple[int, Tensor]],
         early: tuple[list[list[Value]], OpCall | None] | None,
     ) -> None:
         self._follow_pass()
-        ledger, schema, place = self._ledger, op.schema, op.place
+        ledger, schema, place, moment = self._ledger, op.schema, op.place, self._moment
         jobs: Jobs = []
         groups, call = early or (self._parents(op, rule, jobs), None)
         if ledger.keeps_calls and not schema.writes:
             call = OpCall(place.name, schema.overload, op.args, op.kwargs)
-        written, large = _scalars(op.args)
+        written, large = (0, False) if rule.is_plain and not rule.pointwise else _scalars(op.args)
         updates = place.phase == "optimizer" and bool(schema.writes)
-        may_be_part = bool(schema.writes) or len(outputs) > 1
+        may_spare = not (rule.is_plain or written or updates)
         count = len(groups)
-        for at, output in enumerate(outputs):
-            if output is None or (rule.is_fused_update and schema.per_tensor and at // count == 1):
-                continue
+        for at, output in outputs:
             parents = groups[at % count]
             if schema.results is not None and at >= schema.results:
                 value = self._unscanned(place, rule, [], output)  # working memory, with garbage
-            elif rule.moves and not (written or updates) and _is_safe(op, rule, output, large):
+            elif rule.is_fused_update and 0 < at // count < 3 and output.is_cuda:
+                if at // count == 1:
+                    continue
+                value = self._unscanned(place, rule, parents, output)  # it shows in the parameter
+            elif may_spare and rule.moves and _is_safe(op, rule, output, large):
                 value = self._move(op, rule, parents, output, jobs)
+            elif may_spare and _is_tame(op, rule, parents):
+                value = self._unscanned(place, rule, parents, output)
+                value.sort = COMPUTED
             else:
-                value = Value(place, rule, parents, self._moment, ledger.epoch, output)
+                value = Value(place, rule, parents, moment, ledger.epoch, output)
                 if rule.moves and not (rule.casts and _narrows(op, output, at % count)):
                     value.sort = MOVED
                 if written:
-                    value.written = written
+                    value.written, value.suspect = written, True
                 if rule.has_pole:
                     self._note_pole(op, value, at % count, jobs)
                 if call is not None:
                     value.call = call
                 self._scan(output, value, jobs)
-            if may_be_part:
+                if updates and value.tally is not None:
+                    self._updated_weights.on_host = True
+            storage = output.untyped_storage()
+            if schema.writes or (at and hasattr(storage, self._tag)):  # outputs may share memory
                 self._overwrite(output, value, place, updates)
             else:
-                setattr(output.untyped_storage(), self._tag, value)
+                setattr(storage, self._tag, value)
         if jobs:
             alarm = self._updated_weights if updates else self._any_output
-            self._scanner.start(jobs, self._moment.samples, alarm)
-        if updates and any(value.tally for value in ledger.open[-len(outputs) :]):
-            self._updated_weights.on_host = True
+            self._scanner.start(jobs, moment.samples, alarm)
         if len(ledger.open) > (HELD_VALUES if ledger.keeps_calls else MAX_OPEN_VALUES):
             self._before_writing.clear()  # those of ops that raised
             ledger.settle(wait=ledger.keeps_calls)
@@ -188,6 +190,8 @@ class Tracer:
         shared: list[Value] = []
         lists = []
         for argument in op.reads():
+            if argument is None:
+                continue
             if isinstance(argument, Tensor):
                 if rule.casts and self._is_upload(argument, op.outputs[0]):
                     continue
@@ -219,7 +223,7 @@ class Tracer:
         storage = tensor.untyped_storage()
         known: Value | None = getattr(storage, self._tag, None)
         fresh = known is not None and known.until >= self._ledger.epoch and not known.vague
-        if known is not None and fresh and not known.suspect:
+        if fresh and not known.suspect:  # type: ignore[union-attr]
             return known
         whole = tensor.nbytes == storage.nbytes()
         if fresh and whole:
@@ -366,6 +370,21 @@ def _source(op: Op, at: int) -> Tensor:
 def _narrows(op: Op, output: Tensor, at: int) -> bool:
     source = _source(op, at)
     return not isinstance(source, Tensor) or can_overflow(source.dtype, output.dtype)
+
+
+def _is_tame(op: Op, rule: Rule, parents: list[Value]) -> bool:
+    """Whether the output is finite if the inputs are, as they are expected to be."""
+    if rule.tame_within is not None:
+        number, (low, high) = op.args[-1], rule.tame_within
+        fits = len(op.args) == 2 and type(number) in (int, float) and low <= abs(number) <= high
+        if op.kwargs or not fits:
+            return False
+    elif not rule.is_tame or op.kwargs:  # `out=` may narrow the dtype
+        return False
+    for parent in parents:
+        if parent.suspect or parent.dtype.is_complex:
+            return False
+    return bool(parents)
 
 
 def _is_safe(op: Op, rule: Rule, output: Tensor, large: bool) -> bool:
