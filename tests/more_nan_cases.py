@@ -200,7 +200,27 @@ def pole_under_a_grad_scaler():
     return _scaled(lambda x: (x * x).sqrt() + 1, _born("div", "inf", "backward"))
 
 
+def nan_passes_through_a_python_number():
+    return _around(
+        lambda x, bad: x * torch.tensor(1.0 - 2 * bad).sqrt().item(), _born("sqrt", "nan")
+    )
+
+
+def finite_mask_overflows_in_float16():
+    def attend(x, bad):
+        mask = torch.ones(5, 6).triu(1 - bad) * -1e9
+        return (x.half() + mask.half()).softmax(-1).float()
+
+    return _around(attend, _born("_to_copy", "inf"))
+
+
 # Healthy
+
+
+def lazy_modules():
+    model = _net(fc=nn.LazyLinear(3), norm=nn.LazyBatchNorm1d())
+    xs = _batches(5, 4)
+    return _case(model, lambda i: model(xs[i]).square().mean(), None)
 
 
 def float16_divisions_under_a_grad_scaler():

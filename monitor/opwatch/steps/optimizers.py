@@ -28,6 +28,7 @@ class Optimizers:
 
     def __init__(self, given: Sequence[Optimizer], models: Models) -> None:
         self.given = [unwrap_optimizer(optimizer) for optimizer in given]
+        self.any_found = False  # even if it has been garbage-collected since
         self._models = models
         self._candidates: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         # Each with the number of steps that have ended since it last stepped.
@@ -78,6 +79,7 @@ class Optimizers:
                 self._idle[optimizer] = 0 if optimizer in stepped else idle + 1
 
     def _adopt(self, optimizer: Optimizer) -> None:
+        self.any_found = True
         self._candidates.pop(optimizer, None)
         self._idle[optimizer] = PATIENCE - 1  # waited for once, until it has shown that it steps
         self.find_owners(optimizer)

@@ -85,6 +85,8 @@ class Pass:
         self.loss: Tensor | None = None
         #: GradScaler's scale, where `loss` still includes it.
         self.loss_factor: Tensor | None = None
+        #: The loss may be made of scaled gradients, as with a gradient penalty.
+        self.loss_follows_scale = False
         #: Those of the tensors given to `backward()` that hold one number.
         self.scalar_losses: list[Tensor] = []
         #: The loop zeroed the gradients of this pass without applying them.
@@ -120,11 +122,14 @@ class Pass:
         self.calls.append(RootCall(module, arguments))
         return self.calls[-1]
 
+    def release_graph(self) -> None:
+        for call in self.calls:
+            call.scalar_nodes.clear()
+
     def take_loss(self, roots: Sequence[Tensor], factor: Tensor | None) -> None:
         nodes = [node for call in self.calls for node in call.scalar_nodes]
         self.model_holds_loss = bool(nodes) and _all_lead_to(roots, nodes)
-        for call in self.calls:
-            call.scalar_nodes.clear()
+        self.release_graph()
         parts = [part for root in roots if (part := _local(root)) is not None]
         if parts:
             self.scalar_losses = [part for part in parts if part.numel() == 1]

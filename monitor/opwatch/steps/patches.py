@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +15,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook as on_post_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as on_pre_step
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.steps.tracker import Tracker
@@ -29,8 +29,9 @@ def replace(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
 class Patches:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        # The last loss that GradScaler scaled: the result, the loss itself and the scale.
-        self._scaled: tuple[weakref.ref[Tensor] | None, Any, Tensor] | None = None
+        self._unscaled = WeakIdKeyDictionary()  # what GradScaler returned -> the loss and the scale
+        # If it has scaled anything since the last backward: the scale, and the first node after.
+        self._scaling: tuple[Tensor, int] | None = None
 
     def install(self, undo: ExitStack) -> None:
         tracker = self._tracker
@@ -102,13 +103,13 @@ class Patches:
             tensors = tuple(tensors)
         given = [tensors] if isinstance(tensors, Tensor) else tensors
         roots = [root for root in given if isinstance(root, Tensor)]
-        scale = factor = None
-        if self._scaled is not None:
-            (result, loss, scale), self._scaled = self._scaled, None
-            if result is not None and len(roots) == 1 and result() is roots[0]:
-                roots = [loss]
-            else:
-                factor = scale
+        (scale, since), self._scaling = self._scaling or (None, None), None
+        factor = scale
+        if len(roots) == 1 and roots[0] in self._unscaled:
+            (roots[0], scale), factor = self._unscaled[roots[0]], None
+            node = roots[0].grad_fn
+            if node is not None and since is not None and _torch.node_number(node) >= since:
+                self._tracker.current_pass.loss_follows_scale = True
         self._tracker.before_backward(roots, scale, factor)
         del roots, given
         locator.in_backward = True
@@ -124,7 +125,9 @@ class Patches:
         if (scale := _torch.scale_of(scaler)) is not None:
             with self._tracker.bus.paused():
                 scale = scale.clone()  # `update()` changes it in place
-            self._scaled = weakref.ref(result) if torch.is_tensor(result) else None, outputs, scale
+            self._scaling = scale, self._scaling[1] if self._scaling else _torch.next_node_number()
+            if torch.is_tensor(result):
+                self._unscaled[result] = outputs, scale
         return result
 
     def _scaler_step(self, original: Any, scaler: Any, optimizer: Any, *a: Any, **k: Any) -> Any:

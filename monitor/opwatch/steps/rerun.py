@@ -28,6 +28,8 @@ class Rerun:
     complete: bool
     #: The scalar outputs that went into the loss, or else every output, each with its pass.
     outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
+    #: What cut it short, if anything did.
+    error: str | None = None
 
 
 class Rerunner:
@@ -75,15 +77,23 @@ class Rerunner:
             each.model_holds_loss and all(call.arguments is not None for call in each.calls)
             for each in passes
         )
-        rerun = Rerun(complete)
+        rerun, forwards = Rerun(complete), step.forwards
         with ExitStack() as undo:
             self._set_aside(undo)
             tracker.snapshot.restore_buffers()
             tracker.snapshot.restore_plugins()
             with tracker.rerunning():
-                for each in passes:
-                    tracker.current_pass = each
-                    _run_pass(each, rerun, zero_gradient or not complete)
+                try:
+                    for each in forwards:
+                        tracker.current_pass = each
+                        if each in passes:
+                            _run_pass(each, rerun, zero_gradient or not complete)
+                        else:
+                            _run_for_buffers(each)
+                except Exception as error:  # the model may not bear a second call, or lack memory
+                    if any(map(_torch.is_distributed, tracker.models.parameters().values())):
+                        raise  # the other ranks would wait for this one's shards for ever
+                    rerun.error = f"{type(error).__name__}: {error}".partition("\n")[0].strip(": ")
             yield rerun
 
     def _set_aside(self, undo: ExitStack) -> None:
@@ -103,6 +113,13 @@ class Rerunner:
 
 def _live(step: Step) -> list[Pass]:
     return [each for each in step.passes if not each.dropped]
+
+
+def _run_for_buffers(recorded: Pass) -> None:
+    """Its gradients were never wanted, but it may have changed a buffer."""
+    for call in recorded.calls:
+        if (module := call.module()) is not None and call.arguments is not None:
+            _call_again(call, module)
 
 
 def _run_pass(recorded: Pass, rerun: Rerun, from_zero: bool) -> None:

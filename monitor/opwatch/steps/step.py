@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from opwatch.steps.passes import Pass
     from opwatch.steps.rerun import Rerun
     from opwatch.steps.tracker import Tracker
+
+_KEPT_WITHOUT_BACKWARD = 8
 
 
 class Step:
@@ -37,6 +40,8 @@ class Step:
         self._tracker = tracker
         self._began = time.perf_counter()
         self._handed: list[Handed] = []
+        self._without_backward: deque[Pass] = deque(maxlen=_KEPT_WITHOUT_BACKWARD)
+        self._with_gradient: Tensor | None = None  # a parameter, as of the last backward
         self._stepped: list[Optimizer] = []
         self._zeroed: set[int] = set()  # the ids of the optimizers zeroed since the last backward
         self._overflows: list[Callable[[], bool]] = []
@@ -49,6 +54,16 @@ class Step:
     @property
     def batches(self) -> list[Batch]:
         return [handed.batch for handed in self._handed]
+
+    @property
+    def forwards(self) -> list[Pass]:
+        """`passes` and, in their order among them, the latest that have had no backward."""
+        current = self._tracker.current_pass
+        in_progress = [current] if current.call_count else []
+        found = {
+            each.number: each for each in (*self.passes, *self._without_backward, *in_progress)
+        }
+        return [found[number] for number in sorted(found)]
 
     @property
     def losses(self) -> list[Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -78,6 +79,8 @@ class Tracker:
         self._listening: list[Listener] = []
         self._replay: tuple[Stream, Callable[[], None] | None] | None = None
         self._calls_hidden = False  # the last batch was learned from with no model call seen
+        self._had_backward = False
+        self._reuses_batches = False  # the loop takes several steps on one batch
         self._known_models = self._skips_in_a_row = self.steps_ended = 0
         self._ended_at = 0.0
         self._warned: set[str] = set()
@@ -170,7 +173,7 @@ class Tracker:
         for stream in self.pairing.streams:
             self._use_unused(stream, keep=0)
         step = self.step
-        if step is not None and (step._stepped or step._abandoned or not self.optimizers.found()):
+        if step is not None and (step._stepped or step._abandoned or not self.optimizers.any_found):
             self.end()
         self.taps.report_unused()
 
@@ -208,6 +211,7 @@ class Tracker:
             and all(handed.can_repeat for handed in step._handed)
             and all(each.batch is not None for each in step.passes)
             and step._regular
+            and not self._reuses_batches
             and self.snapshot.taken
             and not (step.replaying or step._applied or step._updates_in_backward)
         )
@@ -312,6 +316,7 @@ class Tracker:
         step = self.step
         if step is None:
             return
+        self._notice_cleared_gradients(step)
         if step._stepped or not self.optimizers.found():
             self.end()
         elif step.passes and all(each.dropped for each in step.passes):
@@ -319,6 +324,8 @@ class Tracker:
         elif step._handed and not step._handed[-1].learned:
             # It was an evaluation with gradients on, or the loop gave up on it.
             step._regular &= not step._handed.pop().stream.learned
+            self.current_pass.release_graph()
+            step._without_backward.append(self.current_pass)
             self.current_pass = Pass(self.current_pass.size)
 
     def _warn_of_pairing(self) -> None:
@@ -361,12 +368,22 @@ class Tracker:
         with self.bus.paused():
             if isinstance(token, RootCall):
                 token.returned(output)
+                if self._is_inference():
+                    self._show_evaluation(output)
                 return
             try:
-                if self.host.functions("on_evaluation"):
-                    self.host.hook.on_evaluation(outputs=[t for _, t in tensors_in(output)])
+                self._show_evaluation(output)
             finally:
                 self.current_pass = token
+
+    def _show_evaluation(self, output: Any) -> None:
+        if self.host.functions("on_evaluation"):
+            self.host.hook.on_evaluation(outputs=[t for _, t in tensors_in(output)])
+
+    def _is_inference(self) -> bool:
+        """In a run that has never trained, each batch is a step, but its output is all there is."""
+        recording = torch.is_grad_enabled() or _torch.in_custom_function()
+        return not (recording or self.optimizers.any_found or self._had_backward)
 
     def _join_pass(self, arguments: Arguments) -> None:
         current = self.current_pass
@@ -397,9 +414,13 @@ class Tracker:
         self.updates.forget_failed()
         if not self.current_pass.call_count:
             self._use_without_call()
-        self.training = True
+        self.training = self._had_backward = True
         step, current = self.begin(), self.current_pass
-        step.loss_scale = scale
+        if scale is not None:
+            step.loss_scale = scale
+        self._notice_cleared_gradients(step)
+        if not step.passes and self.handed is not None and self.handed.learned:
+            self._reuses_batches = True
         step.passes.append(current)
         step._zeroed.clear()
         self.mark_learned()
@@ -439,6 +460,19 @@ class Tracker:
             self.end()
         elif self.step is not None and not self.optimizers.found():
             self.updates.without_optimizer(self.step)
+        elif self.step is not None:
+            self.step._with_gradient = self._parameter_with_gradient()
+
+    def _parameter_with_gradient(self) -> Tensor | None:
+        groups = (group for each in self.optimizers.found() for group in each.param_groups)
+        return next((p for group in groups for p in group["params"] if p.grad is not None), None)
+
+    def _notice_cleared_gradients(self, step: Step) -> None:
+        """Some loops set each `grad` to None instead of calling `zero_grad()`."""
+        cleared = step._with_gradient is not None and step._with_gradient.grad is None
+        if cleared and not step._stepped and self._parameter_with_gradient() is None:
+            for each in step.passes:
+                each.dropped = True
 
     def gradients_zeroed(self, owner: Optimizer | nn.Module) -> None:
         if isinstance(owner, Optimizer):

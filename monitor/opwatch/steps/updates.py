@@ -92,6 +92,7 @@ class Updates:
 
     def without_optimizer(self, step: Step) -> None:
         """The loop may update the weights by hand as soon as backward returns."""
+        self._tracker.events.muted.clear()
         self._ask_plugins(step)
         if step._undo or step._rewinding:
             with self._tracker.bus.paused(), torch.no_grad():

@@ -20,6 +20,8 @@ class Advisories:
     def __init__(self, guard: Guard, ledger: Ledger, diagnosis: Diagnosis, reporter: Reporter):
         #: Recent steps with an alarm, whose births say nothing about healthy ones.
         self.troubled: set[int] = set()
+        #: GradScaler is in use, so an overflow in backward is its business.
+        self.scaled = False
         self._guard, self._ledger = guard, ledger
         self._diagnosis, self._reporter = diagnosis, reporter
         self._lines: set[str | None] = set()
@@ -54,6 +56,7 @@ class Advisories:
             harmless = (b for b in flow.births if b.moment.step not in self.troubled)
             flow.familiar.update(birth.site for birth in harmless)
             flow.births.clear()
+            flow.accidents.clear()
         hidden, ledger.hidden = ledger.hidden, []
         for trace, division in hidden:
             if division.moment.step not in self.troubled:
@@ -74,7 +77,7 @@ class Advisories:
         place, born = division.place, trace.origin.place
         if place is None or born is None or place.phase == "optimizer":
             return  # the check of the optimizer's state reports that
-        if born.source not in self._lines:
+        if born.source not in self._lines and not (self.scaled and born.phase == "backward"):
             self._lines.add(born.source)
             ending = trace._replace(path=(*trace.path, place))
             verdict = self._diagnosis.of_trace(ending, [], [], division.moment.step)

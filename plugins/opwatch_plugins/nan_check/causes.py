@@ -51,7 +51,8 @@ def cause_of(origin: Origin) -> str:
     if origin.sort is UNCHECKED:
         return "born in this op or an earlier one, which the config leaves out"
     if origin.is_written:
-        return f"the code spells out {'a NaN' if origin.kind == NAN else 'an infinity'} here"
+        what = "a NaN" if origin.kind == NAN else "an infinity"
+        return f"the code spells out {what} here, or passes one as a Python number"
     if origin.turned is not None:
         return _after_mask(origin, origin.turned)
     if origin.sort is MOVED:

@@ -12,6 +12,7 @@ from torch import Tensor
 from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally
 from opwatch_plugins.nan_check.causes import cause_of, dtype_name
 from opwatch_plugins.nan_check.guard import Damage, Guard
+from opwatch_plugins.nan_check.samples import rows_in_batch
 from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 
 MAX_LISTED_TENSORS = 20
@@ -41,12 +42,15 @@ class Describer:
         of_pass = next((p for p in passes if p.number == origin.moment.pass_number), None)
         fields = _tensor_fields(origin.dtype, origin.shape, origin.tally)
         fields |= {"cause": cause_of(origin), "kind": _kind(origin.kind)}
-        rows = origin.rows
+        rows = rows_in_batch(of_pass, origin.rows, origin.rows_exact) if of_pass else ()
         if place is None or (origin.is_input and (damage or not origin.is_written)):
             fields |= {"phase": "input", "source": place and place.source, "cause": _GIVEN}
             if (found := self._find_input(origin, damage, passes, of_pass)) is not None:
                 fields |= _input_fields(found)
-                of_pass, rows = found.of_pass, found.tally.rows or rows
+                of_pass, rows = (
+                    found.of_pass,
+                    found.tally.rows or (rows if found.of_pass is of_pass else ()),
+                )
             elif origin.place is not None and not origin.is_written:
                 fields["note"] = f"it was first read by {origin.place.name}"
         else:
@@ -75,7 +79,9 @@ class Describer:
         first, tally = damage[0]
         fields = _guarded_fields(damage[0])
         fields["phase"] = "backward" if first.role == "param_grad" else "forward"
-        of_pass, rows = first.of_pass or (passes[0] if len(passes) == 1 else None), tally.rows
+        of_pass = first.of_pass or (passes[0] if len(passes) == 1 else None)
+        exact = of_pass is not None and fields["shape"][:1] == [of_pass.size]
+        rows = rows_in_batch(of_pass, tally.rows, exact=True) if of_pass and exact else ()
         inputs = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
         if found := next((each for each in inputs if not _may_be_mask(each.tally)), None):
             fields |= _input_fields(found) | {"phase": "input", "kind": _worst(found.tally)}
@@ -97,6 +103,8 @@ class Describer:
             what = "parameter" if damage[0].to.role == "param" else "optimizer's state"
             cause = f"an update with finite gradients left the value in the {what}"
             fields |= {"phase": "optimizer", "cause": cause}
+            if damage[0].to.role == "state":
+                fields["note"] = "state is not checked at every step, so an earlier one may be it"
         step = self._context.step if updated_in is None else updated_in
         return Finding(step=step, rank=self._context.rank, damage=_labels(damage), **fields)
 
@@ -227,6 +235,7 @@ def _samples(of_pass: Pass, rows: Sequence[int], passes: Sequence[Pass]) -> dict
 
 def _all_samples(passes: Sequence[Pass]) -> dict[str, Any]:
     """Without ids, rows are numbered through all the step's batches."""
-    ids = [i for each in passes if each.batch is not None for i in each.batch.ids or ()]
+    batches = {id(each.batch): each.batch for each in passes if each.batch is not None}
+    ids = [i for batch in batches.values() for i in batch.ids or ()]
     samples = ids or list(range(sum(each.size or 0 for each in passes)))
     return {"samples": samples[:MAX_LISTED_SAMPLES], "whole_batch": bool(samples)}

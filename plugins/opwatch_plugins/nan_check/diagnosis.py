@@ -90,7 +90,7 @@ class Diagnosis:
         trace = likeliest(t for t in self._ledger.sent if t.origin.moment.step == step.index)
         if trace is None:
             return None
-        return _unless_routine(self.of_trace(trace, [], step.passes), trace.origin, scaled)
+        return _unless_routine(self.of_trace(trace, [], step.forwards), trace.origin, scaled)
 
     def of_trace(
         self,
@@ -118,6 +118,13 @@ class Diagnosis:
             return replace(verdict, call="the value is an input, so no op is guilty")
         return verdict if origin.call is None else replace(verdict, call=origin.call)
 
+    def latest_accident(self, passes: Sequence[Pass]) -> Verdict | None:
+        """The first accident of the last pass that had one, whether or not it did damage."""
+        self._ledger.settle(wait=True)
+        accidents = self._ledger.flow.accidents
+        last = [t for t in accidents if t.origin.moment == accidents[-1].origin.moment]
+        return self.of_trace(last[0], [], passes) if last else None
+
     def untraced(
         self, damage: Sequence[Damage], passes: Sequence[Pass], updated_in: int | None
     ) -> Verdict:
@@ -137,9 +144,9 @@ class Diagnosis:
 
     def rerun(
         self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
-    ) -> tuple[Verdict, bool]:
-        """The verdict on the step run again, and whether all of the loss was run."""
-        guard = self._guard
+    ) -> tuple[Verdict, str | None]:
+        """The verdict on the step run again, and what the rerun left out, if anything."""
+        guard, passes = self._guard, step.forwards
         self._ledger.restart(keep_calls=True)
         self._ledger.sent.clear()
         try:
@@ -148,7 +155,8 @@ class Diagnosis:
                 outputs = [Guarded(role, None, tensor, each) for each, tensor in rerun.outputs]
                 damage = guard.inspect([*outputs, *guard.buffers(), *guard.gradients(optimizers)])
                 scaled = not zero_gradient and is_scaled(step, damage)
-                return self.traced(damage, step.passes, scaled), rerun.complete
+                verdict = self.traced(damage, passes, scaled)
+                return verdict, _left_out(step, rerun.complete, rerun.error)
         finally:
             self._ledger.restart()
 
@@ -171,9 +179,27 @@ class Diagnosis:
 
 def is_scaled(step: Step, damage: Sequence[Damage]) -> bool:
     """Whether this may be GradScaler's search for its scale."""
-    if step.loss_scale is None or any(each.to.role != "param_grad" for each in damage):
+    if step.loss_scale is None or not all(_holds_scale(each.to) for each in damage):
         return False
     return step.overflowed and float(step.loss_scale) > LOWEST_SCALE
+
+
+def _holds_scale(guarded: Guarded) -> bool:
+    of_pass = guarded.of_pass
+    return guarded.role == "param_grad" or (of_pass is not None and of_pass.loss_follows_scale)
+
+
+def _left_out(step: Step, complete: bool, error: str | None) -> str | None:
+    if error is not None:
+        return f"run again, the model raised {error}"
+    if complete:
+        return None
+    if any(call.arguments is None for each in step.passes for call in each.calls):
+        return "a model whose inputs have gradients could not be run again, and the rest was clean"
+    return (
+        "the model's output does not hold the loss, so only the model could be run again, "
+        "and it was clean"
+    )
 
 
 def _unless_routine(verdict: Verdict, origin: Origin, scaled: bool) -> Verdict:

@@ -41,6 +41,8 @@ class Flow:
         #: The sites of accidents that did no damage.
         self.familiar: set[tuple[object, ...]] = set()
         self.births: list[Origin] = []
+        #: Those of the births that look like a new accident.
+        self.accidents: list[Trace] = []
         #: The shapes of parameters, whose gradients have no row for each sample.
         self.weight_shapes: set[tuple[int, ...]] = set()
         self._orders = itertools.count()
@@ -81,7 +83,7 @@ class Flow:
             orders.update(trace.origin.order for trace in options)
         pure &= len(orders) == 1
         value.traces = tuple(trace and _extended(trace, value, pure) for trace in traces)
-        for trace in filter(None, traces) if pure and tally.rows else ():
+        for trace in filter(None, traces) if pure else ():
             self._offer_rows(trace.origin, value, tally)
 
     def _birth(
@@ -116,6 +118,8 @@ class Flow:
         trace = Trace(origin, grade, ())
         if grade is Grade.ACCIDENT and value.sort is COMPUTED:
             self._last_accident = trace
+        if grade is Grade.ACCIDENT:
+            self.accidents.append(trace)
         origin.call = value.call
         self.births.append(origin)
         return trace
@@ -123,8 +127,12 @@ class Flow:
     def _offer_rows(self, origin: Origin, value: Value, tally: Tally) -> None:
         if origin.rows_exact or origin.moment.pass_number != value.moment.pass_number:
             return
-        shape = tuple(value.shape)
-        exact = shape[0] == tally.samples
+        shape, samples = tuple(value.shape), value.moment.samples
+        if len(shape) > 2 and shape[0] != samples == shape[1]:
+            origin.rows, origin.sequence_first = (), True
+        exact = shape[:1] == (samples,)
+        if not tally.rows or (origin.sequence_first and not exact):
+            return
         if shape in self.weight_shapes or shape[::-1] in self.weight_shapes:
             # It may be a weight, its gradient or a statistic whose size only happens to fit.
             place, rule = value.place, value.rule
@@ -186,7 +194,8 @@ def _grade(origin: Origin, value: Value, turned: Trace | None) -> Grade:
         return Grade.LIKELY_MASK if like_mask else Grade.ACCIDENT
     if turned and value.rule.flips_sign and not _grew(value, tally, kind):
         return turned.grade
-    if like_mask and (value.sort is MOVED or (tally.among_zeros and value.shape.numel() > 1)):
+    logs_mask = value.pole and tally.among_zeros and tally.counts[NEGINF] < value.shape.numel()
+    if like_mask and (value.sort is MOVED or logs_mask):
         return Grade.LIKELY_MASK
     return Grade.ACCIDENT
 

@@ -68,6 +68,11 @@ class Guard:
         self.tolerate(damage.to, _ANY)
         self.given_up.add(damage.to.name)
 
+    def holds_reported_ruin(self) -> bool:
+        """Whether weights that were given up are still bad, and so account for any damage."""
+        ruined = [each.tensor for each in self.parameters() if each.name in self.given_up]
+        return any(self.count(ruined))
+
     def clear(self) -> None:
         self.before_update.clear()
         self.after_update.clear()

@@ -50,13 +50,14 @@ class Judge:
         self.replay: Replay | None = None
         self.armed = range(0)
         self.rerunning = False
+        self.reported_step: int | None = None
         self.skips_in_a_row = self.warnings_in_a_row = 0
         #: An update with bad gradients went ahead, so bad weights are no news.
         self.let_through = False
 
     def traced(self, step: Step, damage: Sequence[Damage]) -> None:
         scaled = is_scaled(step, damage)
-        verdict = self._diagnosis.traced(damage, step.passes, scaled)
+        verdict = self._diagnosis.traced(damage, step.forwards, scaled)
         verdict = self._find_sender(step, verdict, scaled)
         if self._config.strict and not any(each.is_lasting for each in damage):
             verdict = self.strict_verdict(step) or verdict
@@ -75,7 +76,7 @@ class Judge:
         updated_in: int | None,
         checks: int,
     ) -> None:
-        verdict = self._diagnosis.untraced(damage, step.passes, updated_in)
+        verdict = self._diagnosis.untraced(damage, step.forwards, updated_in)
         lasting = any(each.is_lasting for each in damage)
         mine = [bool(damage), lasting, is_scaled(step, damage), step.can_replay, step.why_no_rerun]
         damaged, ruined, scaled, can_replay, obstacles = zip(*_share(step, mine), strict=True)
@@ -93,7 +94,9 @@ class Judge:
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
-        if self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
+        if obstacle is not None and any(_share(step, self._guard.holds_reported_ruin())):
+            self.conclude(step, HARMLESS, damage)
+        elif self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
             self._reporter.count_again()
             self._go_on(damage, lasting=False)
         elif self._config.action == "raise" and all(can_replay):
@@ -111,7 +114,7 @@ class Judge:
         """The first non-finite output. Under `warn`, the others are logged here."""
         self._ledger.settle(wait=True)
         traces, self._ledger.outputs = list(self._ledger.outputs.values()), {}
-        passes = [*(step.passes if step else ()), self._context.current_pass]
+        passes = [*(step.forwards if step else ()), self._context.current_pass]
         shown = traces[: 20 if self._config.action == "warn" else 1]
         verdicts = [self._diagnosis.of_trace(trace, [], passes) for trace in shown]
         verdicts = [each for each in verdicts if each.finding is not None]
@@ -126,8 +129,10 @@ class Judge:
         if standing in _NO_FAULT:
             if self._guard.given_up:  # the weights that were ruined have ruined more
                 self._give_up(damage)
+                self.let_through |= standing == Standing.HARMLESS and not lasting
             return
         action, note = self._action(step, standing, lasting)
+        self.reported_step = self._context.step
         finding = None
         if rank == self._context.rank:
             if unsure:
@@ -154,15 +159,20 @@ class Judge:
     def _judge_rerun(
         self, step: Step, damage: Sequence[Damage], optimizers: Sequence[Optimizer], first: Verdict
     ) -> None:
-        verdict, complete = self._rerun(step, optimizers, zero_gradient=False)
+        verdict, left_out = self._rerun(step, optimizers, zero_gradient=False)
         if self._lowest(step, verdict)[0] in _NO_FAULT:
-            verdict = self._after_clean_run(step, verdict, first, step.why_inexact, complete)
+            verdict = self._after_clean_run(step, verdict, first, step.why_inexact, left_out)
         elif first.finding is not None:
             verdict = verdict.with_damage(first.finding.damage)  # that of the loop's own run
         self.conclude(step, verdict, damage)
 
     def _after_clean_run(
-        self, step: Step, second: Verdict, first: Verdict, inexact: list[str], complete: bool = True
+        self,
+        step: Step,
+        second: Verdict,
+        first: Verdict,
+        inexact: list[str],
+        left_out: str | None = None,
     ) -> Verdict:
         if any(_share(step, bool(first.finding and first.finding.op))):
             return first  # from a run without the loss scale
@@ -170,11 +180,9 @@ class Judge:
         explained = second.standing == Standing.ROUTINE or self._guard.explained
         if any(_share(step, explained)):
             return second
-        if not complete:
-            return first.noting(
-                "the model's output does not hold the loss, so only the model could be run again, "
-                "and it was clean; action: raise with batches(), or mode: every_op, covers the rest"
-            )
+        if left_out := next(filter(None, _share(step, left_out)), None):
+            advice = "action: raise with batches(), or mode: every_op, covers the rest"
+            return first.noting(f"{left_out}; {advice}")
         self.armed = range(step.index + 1, step.index + 1 + ARMED_STEPS)
         why = (
             f"which proves little: {', and '.join(inexact)}"
@@ -188,13 +196,13 @@ class Judge:
 
     def _rerun(
         self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
-    ) -> tuple[Verdict, bool]:
+    ) -> tuple[Verdict, str | None]:
         self.rerunning = True
         try:
-            verdict, complete = self._diagnosis.rerun(step, optimizers, zero_gradient)
+            verdict, left_out = self._diagnosis.rerun(step, optimizers, zero_gradient)
         finally:
             self.rerunning = False
-        return self._find_sender(step, verdict, not zero_gradient and is_scaled(step, [])), complete
+        return self._find_sender(step, verdict, not zero_gradient and is_scaled(step, [])), left_out
 
     def _find_sender(self, step: Step, verdict: Verdict, scaled: bool) -> Verdict:
         """If the ranks with damage all got it from a collective, ask who put it in."""
@@ -212,6 +220,8 @@ class Judge:
             return action, ""
         if lasting or step is None:
             return "raise", "the value is already stored, so skipping the step would not help"
+        if not (self._context.optimizers or self._context.named_parameters()):
+            return "raise", "no optimizer or model holds the weights, so no update can be withheld"
         if self.skips_in_a_row >= self._config.max_skips:
             return "raise", f"{self.skips_in_a_row} steps in a row were skipped before (max_skips)"
         return "skip", "an earlier optimizer's update stays" if step.partly_applied else ""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from opwatch import ConfigError, hookimpl
+from opwatch import ConfigError, OpwatchError, hookimpl
 from opwatch.plugin import Context, Step
 from opwatch_plugins.nan_check.advisories import Advisories
 from opwatch_plugins.nan_check.config import NanCheckConfig
@@ -46,7 +48,8 @@ class NanCheck:
 
         self._steps = self._checks = self._passes = 0  # the last two count within a step
         self._updating: list[Optimizer] = []
-        self._in_step = self._alarmed = False
+        self._step: Step | None = None  # the one in progress
+        self._alarmed = False
         self._updated_in: int | None = None
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         context.want_ops(self._traces, views=False)
@@ -60,13 +63,13 @@ class NanCheck:
 
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
-        self._in_step, self._alarmed = True, False
+        self._step, self._alarmed = step, False
         self._checks = self._passes = 0
         self._updating = []
         if self._config.covers(step.index) and self._is_thorough(early=True):
             self._guard.meet()
-            shapes = {tuple(p.shape) for p in self._context.named_parameters().values()}
-            self._ledger.flow.weight_shapes = shapes
+            weights = self._context.named_parameters().values()
+            self._ledger.flow.weight_shapes = {tuple(p.shape) for p in weights if not is_lazy(p)}
 
     @hookimpl
     def before_update(self, step: Step) -> None:
@@ -97,21 +100,23 @@ class NanCheck:
         if self._config.covers(self._context.step):
             passes = [self._context.current_pass]
             self._advisories.evaluation(outputs, passes, self._traces(self._context.step))
-            if self._config.strict and not self._in_step:
+            if self._config.strict and self._step is None:
                 self._advisories.warn(self._judge.strict_verdict(None), "during evaluation")
-            if not self._in_step:
+            if self._step is None:
                 self._ledger.epoch += 1
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
-        self._in_step = False
+        self._step = None
         if not self._config.covers(step.index):
             return
         judge, ledger, traced = self._judge, self._ledger, self._traces(step.index)
         try:
             if judge.replay is not None and step.replaying:
                 judge.traced(step, [])  # it never got as far as the first time
-            self._alarmed |= self._advisories.dropped_losses(step, traced)
+            self._advisories.scaled |= step.loss_scale is not None
+            if judge.reported_step != step.index:
+                self._alarmed |= self._advisories.dropped_losses(step, traced)
             self._check_weights(step, traced)
         finally:
             self._advisories.step_ended(step.index, healthy=not self._alarmed)
@@ -132,6 +137,8 @@ class NanCheck:
     def on_close(self, error: BaseException | None) -> None:
         for handle in self._hooks.values():
             handle.remove()
+        if self._judge.replay is None:
+            self._explain_error(error)
         self._judge.give_up_replay(raising=error is None)
         if error is None:
             if self._steps:
@@ -139,7 +146,16 @@ class NanCheck:
             if self._config.strict and (verdict := self._judge.strict_verdict(None)):
                 self._judge.conclude(None, verdict, [])
             self._ledger.settle(wait=True)
-            self._advisories.step_ended(self._context.step, healthy=not self._in_step)
+            self._advisories.step_ended(self._context.step, healthy=self._step is None)
+
+    def _explain_error(self, error: BaseException | None) -> None:
+        """A check in PyTorch or in the loop may trip over a NaN before any update is due."""
+        if error is None or isinstance(error, OpwatchError | KeyboardInterrupt) or self._alarmed:
+            return
+        passes = [*(self._step.forwards if self._step else ()), self._context.current_pass]
+        with suppress(RuntimeError):  # the error may have taken the CUDA context with it
+            note = f"the run then ended with {type(error).__name__}, perhaps because of this"
+            self._advisories.warn(self._diagnosis.latest_accident(passes), note)
 
     def _traces(self, step: int) -> bool:
         judge = self._judge
@@ -191,6 +207,10 @@ class NanCheck:
         """On a GPU the answer is read with the next step's, which saves a wait."""
         guard = self._guard
         if not self._updating:
+            with_gradients = any(call.grad_enabled for each in step.forwards for call in each.calls)
+            if with_gradients and not (step.passes or self._context.optimizers):
+                self._updated_in = step.index  # by hand, if at all, from `autograd.grad`
+                self._check_alone()
             return
         if self._alarmed and step.skipped and self._config.action == "skip":
             stuck = guard.inspect(guard.buffers())  # they were bad before the step began

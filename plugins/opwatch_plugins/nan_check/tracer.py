@@ -57,6 +57,7 @@ class Tracer:
         self._looking = Rule("opwatch.look", pointwise=False)
         self._moment = Moment(0, -1, 0, True)
         self._sent: list[Value] = []  # what the collectives of this pass have left
+        self._numbers: dict[int, list[Value]] = {}  # by kind, what `item()` has read in this pass
         self._before_writing: dict[Place, tuple[list[list[Value]], OpCall | None]] = {}
 
     @hookimpl
@@ -92,6 +93,9 @@ class Tracer:
             (at, t) for at, t in enumerate(map(_readable, op.outputs)) if t is not None
         ]:
             self._record(op, rule, outputs, early)
+        elif type(op.result) is float and not math.isfinite(op.result):
+            self._follow_pass()
+            self._numbers[_scalars((op.result,))[0]] = [*filter(None, map(self._peek, op.inputs))]
 
     def examine(self, tensor: Tensor) -> Value | None:
         """Scan `tensor` as it is now. The value has its traces once the ledger is settled."""
@@ -150,6 +154,7 @@ class Tracer:
                     value.sort = MOVED
                 if written:
                     value.written, value.suspect = written, True
+                    value.parents = [*parents, *self._numbers.get(written, ())]
                 if rule.has_pole:
                     self._note_pole(op, value, at % count, jobs)
                 if call is not None:
@@ -334,7 +339,7 @@ class Tracer:
         current, moment = self._context.current_pass, self._moment
         if current.number != moment.pass_number or (moment.before_model and current.call_count):
             if current.number != moment.pass_number:
-                self._sent = []
+                self._sent, self._numbers = [], {}
             called = bool(current.call_count)
             samples = current.size or 0 if called else 0
             self._moment = Moment(self._context.step, current.number, samples, not called)

@@ -99,6 +99,8 @@ class Origin:
     #: The samples that went bad first, and whether a tensor with a row for each showed them.
     rows: tuple[int, ...] = ()
     rows_exact: bool = False
+    #: A tensor had the samples in its second dimension, so flattened ones say nothing.
+    sequence_first: bool = False
 
     @property
     def site(self) -> tuple[object, ...]:
