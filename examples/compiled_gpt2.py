@@ -23,8 +23,9 @@ class Counter(nn.Module):
     def forward(self, tokens):
         logits = self.gpt2(tokens[:, :-1], use_cache=False).logits
         targets = tokens[:, 1:]
-        losses = F.cross_entropy(logits.mT.float(), targets, ignore_index=PADDING, reduction="none")
-        return (losses.sum(dim=1) / (targets != PADDING).sum(dim=1)).mean()  # the fault
+        losses = F.cross_entropy(logits.mT.float(), targets, reduction="none")
+        counted = targets != PADDING
+        return ((losses * counted).sum(dim=1) / counted.sum(dim=1)).mean()  # the fault
 
 
 def document(number):
