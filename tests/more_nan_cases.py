@@ -214,10 +214,69 @@ def finite_mask_overflows_in_float16():
     return _around(attend, _born("_to_copy", "inf"))
 
 
+def overflow_beside_a_mask_that_overflows():
+    def attend(x, bad):
+        mask = _future().half() * torch.finfo(torch.float16).min * bad
+        return (x.half() - 100 + mask + (x.half() * 900 * bad).square()).softmax(-1).float()
+
+    return _around(attend, _born("pow", "inf"))
+
+
+def nan_assigned_to_an_element():
+    def plant(x, bad):
+        x = x.clone()
+        x[1, 2] = NAN if bad else 0.0
+        return x
+
+    return _around(plant, Expect(2, "forward", ("aten.copy_", "aten.fill_"), "nan", "mid"))
+
+
+def nan_assigned_to_a_gradient():
+    case, fault = lazy_modules(), Expect(2, "backward", ("aten.copy_", "aten.fill_"), "nan")
+
+    def step(i):
+        case.optimizer.zero_grad()
+        case.model(torch.randn(5, 4)).sum().backward()
+        case.model.fc.weight.grad[0, 0] = NAN if i == 2 else 0.0
+        case.optimizer.step()
+
+    return Case(case.model, case.optimizer, step, case.steps, fault)
+
+
+def whole_buffer_is_the_log_of_zero():
+    class Floor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("lowest", torch.zeros(4))
+
+        def forward(self, x):
+            self.lowest.copy_(x.abs().amin(0).log())
+            return x
+
+    model, xs = _net(mid=Floor(), fc=nn.Linear(4, 3)), _batches(5, 4)
+    xs[2][0] = 0
+    return _case(model, lambda i: model(xs[i]).square().mean(), _born("log", "inf"))
+
+
+def momentum_overflows():
+    torch.manual_seed(0)
+    model, x = _net(fc=nn.Linear(4, 1)).half(), torch.full((1, 4), 3e4).half()
+    expect = Expect(2, "optimizer", ("aten.add_", "aten._foreach_add_"), "inf", "fc")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9, 0.9)
+
+    def step(i):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    return Case(model, optimizer, step, 4, expect)
+
+
 # Healthy
 
 
 def lazy_modules():
+    torch.manual_seed(0)
     model = _net(fc=nn.LazyLinear(3), norm=nn.LazyBatchNorm1d())
     xs = _batches(5, 4)
     return _case(model, lambda i: model(xs[i]).square().mean(), None)

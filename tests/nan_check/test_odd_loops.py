@@ -3,9 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import opwatch
 from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
+from gloo_ranks import run_ranks
 from support import read_events
 
 IDS = {"sample_id": "id"}
@@ -252,3 +255,36 @@ def test_a_teachers_last_call_is_no_step_once_the_optimizer_is_gone():
     with checked() as monitor:
         train(monitor.batches(poisoned_batches("cpu")))
     assert len(read_events(monitor.run_dir, "step")) == 6
+
+
+def test_a_value_from_the_loops_own_code_is_not_called_input():
+    model = Regressor()
+    optimizer = sgd(model)
+
+    def step(batch):
+        learn(optimizer, model(batch["x"].abs(), batch["y"]) * (batch["x"] + 50).sqrt().mean())
+
+    monitor = checked(model, optimizer, mode="replay", action="skip")
+    finding_of(monitor, step, poisoned_batches("cpu", 2))
+    [event] = logged(monitor)
+    assert event["phase"] == "forward" and "the loop's own code" in event["note"]
+
+
+def two_faults(rank, world):
+    found = []
+    for action in "skip", "warn":
+        model = Regressor(norm=False)
+        if action == "skip":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+        optimizer = sgd(model)
+        with checked(model, optimizer, action=action, config=IDS) as monitor:
+            for batch in monitor.batches(poisoned_batches("cpu", 2 + 2 * rank)):
+                learn(optimizer, model(batch["x"], batch["y"]))
+        found += [event for event in logged(monitor) if event["rank"] == rank]
+    return [(e["action"], e["step"], e["samples"]) for e in found]
+
+
+def test_an_old_fault_neither_takes_the_blame_nor_is_reported_again_by_other_ranks():
+    assert run_ranks(2, two_faults) == [[("skip", 2, [21]), ("warn", 2, [21])], [("skip", 4, [41])]]

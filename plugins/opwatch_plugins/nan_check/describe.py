@@ -18,6 +18,7 @@ from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 MAX_LISTED_TENSORS = 20
 MAX_LISTED_SAMPLES = 1024
 _GIVEN = "the value was there before the model read it"
+_CONSTANT = "the code spells the value out here, or takes it from Python or NumPy"
 _VALUES = (math.nan, math.inf, -math.inf)
 
 
@@ -51,6 +52,10 @@ class Describer:
                     found.of_pass,
                     found.tally.rows or (rows if found.of_pass is of_pass else ()),
                 )
+            elif place is not None and _is_constant(origin, damage):
+                fields |= _place_fields(place) | {"cause": _CONSTANT}
+                if origin.moment.before_model:
+                    fields |= {"phase": "backward", "tensor": damage[0].to.name}
             elif origin.place is not None and not origin.is_written:
                 fields["note"] = f"it was first read by {origin.place.name}"
         else:
@@ -96,14 +101,16 @@ class Describer:
 
     def ruined(self, damage: Sequence[Damage], updated_in: int | None) -> Finding:
         """Parameters or optimizer state are bad, after the update of a step or before any."""
-        fields = _guarded_fields(damage[0])
+        overflowed = (d for d in damage if d.to.role == "state" and not d.tally.counts[NAN])
+        first = next(overflowed, damage[0])  # a NaN in the parameter comes of that
+        fields = _guarded_fields(first)
         if updated_in is None:
             fields |= {"phase": "input", "cause": _GIVEN}
         else:
-            what = "parameter" if damage[0].to.role == "param" else "optimizer's state"
+            what = "parameter" if first.to.role == "param" else "optimizer's state"
             cause = f"an update with finite gradients left the value in the {what}"
             fields |= {"phase": "optimizer", "cause": cause}
-            if damage[0].to.role == "state":
+            if damage[0].to.role == "state":  # and no parameter is bad yet
                 fields["note"] = "state is not checked at every step, so an earlier one may be it"
         step = self._context.step if updated_in is None else updated_in
         return Finding(step=step, rank=self._context.rank, damage=_labels(damage), **fields)
@@ -143,6 +150,12 @@ def owner_of(label: str) -> str | None:
     role, _, name = label.partition(":")
     depth = {"param": 1, "param_grad": 1, "buffer": 1, "state": 2}.get(role)
     return None if depth is None else ".".join(name.split(".")[:-depth]) or None
+
+
+def _is_constant(origin: Origin, damage: Sequence[Damage]) -> bool:
+    """`x[0] = nan` makes its number a tensor with no op. Before the model, that is input."""
+    into_gradient = bool(damage) and all(each.to.role == "param_grad" for each in damage)
+    return not origin.shape and (into_gradient or not origin.moment.before_model)
 
 
 def _name(label: str) -> str:

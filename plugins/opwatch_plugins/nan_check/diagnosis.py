@@ -20,6 +20,7 @@ from opwatch_plugins.nan_check.values import (
     OUTSIDE,
     REMOTE,
     UNCHECKED,
+    UNSET,
     Grade,
     Origin,
     Trace,
@@ -168,8 +169,8 @@ class Diagnosis:
             trace = None if value is None else likeliest(value.traces)
             if trace is None:
                 continue
-            is_mask = trace.grade <= Grade.LIKELY_MASK
-            if each.to.role == "buffer" and trace.grade <= Grade.GIVEN:
+            is_mask, is_unset = trace.grade <= Grade.LIKELY_MASK, trace.origin.sort is UNSET
+            if each.to.role == "buffer" and (trace.grade <= Grade.GIVEN or is_unset):
                 self._guard.tolerate(each.to, each.tally.kinds)
                 self._guard.explained = True
             elif not (is_mask and each.to.role == "output" and each.to.tensor.dim()):

@@ -197,6 +197,8 @@ def _grade(origin: Origin, value: Value, turned: Trace | None) -> Grade:
     logs_mask = value.pole and tally.among_zeros and tally.counts[NEGINF] < value.shape.numel()
     if like_mask and (value.sort is MOVED or logs_mask):
         return Grade.LIKELY_MASK
+    if like_mask and not value.pole and (tally.among_zeros or value.rule.base == "add"):
+        return Grade.FAMILIAR  # a finite mask often overflows, so any other accident comes first
     return Grade.ACCIDENT
 
 

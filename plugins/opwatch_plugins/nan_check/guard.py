@@ -115,7 +115,8 @@ class Guard:
         for each, tally in zip(guarded, tallies, strict=True):
             if tally is None or not tally.kinds & ~self._tolerated.get(each.label, 0):
                 continue
-            is_mask = each.role == "buffer" and tally.among_zeros and each.tensor.numel() > 1
+            has_zeros = tally.among_zeros and sum(tally.counts) < each.tensor.numel()
+            is_mask = each.role == "buffer" and has_zeros
             is_new = each.role == "param" and each.label not in self._tolerated
             if tally.kinds == _MASK and (is_mask or is_new):
                 self.tolerate(each, _MASK)

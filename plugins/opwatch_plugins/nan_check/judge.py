@@ -94,7 +94,7 @@ class Judge:
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
-        if obstacle is not None and any(_share(step, self._guard.holds_reported_ruin())):
+        if obstacle is not None and self._is_old_news(step):
             self.conclude(step, HARMLESS, damage)
         elif self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
             self._reporter.count_again()
@@ -126,6 +126,8 @@ class Judge:
         """Without a step, the other ranks are not asked and nothing can be skipped."""
         lasting = step is None or any(each.is_lasting for each in damage)
         standing, rank, lasting, unsure = self._lowest(step, verdict, lasting)
+        if standing == Standing.FROM_ANYWHERE and self._is_old_news(step):
+            standing = Standing.HARMLESS  # ruined shards, gathered
         if standing in _NO_FAULT:
             if self._guard.given_up:  # the weights that were ruined have ruined more
                 self._give_up(damage)
@@ -181,6 +183,8 @@ class Judge:
         if any(_share(step, explained)):
             return second
         if left_out := next(filter(None, _share(step, left_out)), None):
+            if self._is_old_news(step):
+                return HARMLESS
             advice = "action: raise with batches(), or mode: every_op, covers the rest"
             return first.noting(f"{left_out}; {advice}")
         self.armed = range(step.index + 1, step.index + 1 + ARMED_STEPS)
@@ -202,7 +206,12 @@ class Judge:
             verdict, left_out = self._diagnosis.rerun(step, optimizers, zero_gradient)
         finally:
             self.rerunning = False
-        return self._find_sender(step, verdict, not zero_gradient and is_scaled(step, [])), left_out
+        verdict = self._find_sender(step, verdict, not zero_gradient and is_scaled(step, []))
+        found = verdict.finding
+        handed = found is not None and found.phase == "input" and found.tensor is None
+        if any(_share(step, handed)):  # as an argument that is no batch's, or as a gradient
+            return HARMLESS, "run again, the model was handed the value by the loop's own code"
+        return verdict, left_out
 
     def _find_sender(self, step: Step, verdict: Verdict, scaled: bool) -> Verdict:
         """If the ranks with damage all got it from a collective, ask who put it in."""
@@ -211,6 +220,9 @@ class Judge:
         damage = max(_share(step, verdict.finding.damage if verdict.finding else []), key=len)
         sent = self._diagnosis.sent(step, scaled)
         return verdict if sent is None else sent.with_damage(damage)
+
+    def _is_old_news(self, step: Step | None) -> bool:
+        return any(_share(step, self._guard.holds_reported_ruin()))
 
     def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
         action = self._config.action

@@ -296,7 +296,7 @@ class Tracer:
         fresh = old is not None and old.until >= ledger.epoch
         if tensor.nbytes < storage.nbytes():
             part, value = value, self._unscanned(place, value.rule, [value], tensor)
-            value.parents += [old] if old else []
+            value.parents += [old] if old and fresh else []  # a reused bucket's past is no cause
             value.suspect = part.suspect or bool(old and old.suspect)
             if vague := next((v for v in (part, old if fresh else None) if v and v.vague), None):
                 value.sort, value.place, value.vague = vague.sort, vague.place, True
