@@ -122,7 +122,10 @@ class Models:
         """With every path of a tied tensor, where `parameters` and `buffers` give the first."""
         own = _torch.own_buffers if buffers else _torch.own_parameters
         modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
-        return [prefix + name for prefix, m in modules if m is not None for name in own(m)]
+        tables = [(prefix, own(module)) for prefix, module in modules if module is not None]
+        return [
+            p + name for p, table in tables for name, t in table.items() if t is not None or buffers
+        ]
 
     def other_paths(self, buffers: bool) -> dict[str, list[str]]:
         """The first path of each tied tensor -> its other paths."""

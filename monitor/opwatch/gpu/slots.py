@@ -34,7 +34,7 @@ class Slots:
 
     def __init__(self, device: torch.device, width: int, budget: Budget) -> None:
         self.device, self._width, self._budget = device, width, budget
-        self._row_bytes = 8 * width
+        self._index, self._row_bytes = device.index, 8 * width
         self._spare: list[torch.Tensor] = []
         self._full: list[tuple[torch.Tensor, int]] = []  # each with its count of taken rows
         self._page: torch.Tensor | None = None
@@ -48,7 +48,7 @@ class Slots:
         with self._lock:
             if self._used + count > self._capacity:
                 self._turn_page(count)
-            handle = _torch.raw_stream(self.device.index)
+            handle = _torch.raw_stream(self._index)
             if handle not in self._streams:
                 stream = self._streams[handle] = torch.cuda.current_stream(self.device)
                 if self._zeroed is not None:

@@ -164,17 +164,17 @@ class Scanner:
 
         Without `keep`, only `alarm` shows the result, and each token is the kinds to tolerate.
         """
-        device = requests[0][0].get_device()
+        first = requests[0][0]
+        device = first.get_device()
         lane = self._lanes.get(device) or self._open(device)
         words = [0, 0 if alarm is None else alarm.address(device), samples, 0]
         tokens: list[Any] = []
         blocks, most = 0, lane.blocks
         for tensor, token in requests:
             entry, dense, tiles = layout_of(tensor.dtype, tensor.shape, tensor.stride())
-            if not entry or tensor.get_device() != device:
-                self.start(
-                    [(tensor if entry else tensor.contiguous(), token)], samples, alarm, keep
-                )
+            if not entry or (tensor is not first and tensor.get_device() != device):
+                alone = tensor if entry else tensor.contiguous()
+                self.start([(alone, token)], samples, alarm, keep)
                 continue
             if not keep or tensor.is_neg() or (entry[1] & COMPLEX and tensor.is_conj()):
                 entry = (entry[0], entry[1] | _flags(tensor, 0 if keep else token), *entry[2:])

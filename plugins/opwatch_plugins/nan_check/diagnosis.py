@@ -14,7 +14,7 @@ from opwatch_plugins.nan_check.flow import likeliest
 from opwatch_plugins.nan_check.guard import Damage, Guard, Guarded, Role
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.scope import Scope
-from opwatch_plugins.nan_check.tracer import Tracer
+from opwatch_plugins.nan_check.tags import Tags
 from opwatch_plugins.nan_check.values import (
     NAN,
     OUTSIDE,
@@ -64,9 +64,9 @@ HARMLESS = Verdict(Standing.HARMLESS)
 
 class Diagnosis:
     def __init__(
-        self, guard: Guard, tracer: Tracer, ledger: Ledger, scope: Scope, describer: Describer
+        self, guard: Guard, tags: Tags, ledger: Ledger, scope: Scope, describer: Describer
     ) -> None:
-        self._guard, self._tracer, self._ledger = guard, tracer, ledger
+        self._guard, self._tags, self._ledger = guard, tags, ledger
         self._scope, self._describer = scope, describer
         self._last_order = -1
 
@@ -162,7 +162,7 @@ class Diagnosis:
             self._ledger.restart()
 
     def _traces(self, damage: Sequence[Damage]) -> list[tuple[Trace, Damage]]:
-        values = [self._tracer.examine(each.to.tensor) for each in damage]
+        values = [self._tags.examine(each.to.tensor) for each in damage]
         self._ledger.settle(wait=True)
         found = []
         for each, value in zip(damage, values, strict=True):

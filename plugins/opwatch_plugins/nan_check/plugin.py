@@ -22,6 +22,7 @@ from opwatch_plugins.nan_check.judge import Judge
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter
 from opwatch_plugins.nan_check.scope import Scope
+from opwatch_plugins.nan_check.tags import Tags
 from opwatch_plugins.nan_check.tracer import Tracer
 
 THOROUGH_EVERY = 100  # steps between checks of optimizer state and frozen parameters
@@ -39,8 +40,9 @@ class NanCheck:
         guard = self._guard = Guard(context)
         ledger = self._ledger = Ledger(context, config.strict, max_bytes)
         any_output = guard.before_update if config.strict else None
-        self._tracer = Tracer(context, scope, ledger, any_output, guard.after_update)
-        diagnosis = Diagnosis(guard, self._tracer, ledger, scope, Describer(context, guard))
+        tags = self._tags = Tags(context, ledger, any_output)
+        tracer = Tracer(scope, tags, ledger, guard.after_update)
+        diagnosis = Diagnosis(guard, tags, ledger, scope, Describer(context, guard))
         reporter = Reporter(context, max_bytes)
         self._diagnosis = diagnosis
         self._judge = Judge(config, context, guard, ledger, diagnosis, reporter)
@@ -55,7 +57,7 @@ class NanCheck:
         context.want_ops(self._traces, views=False)
         context.want_rewinds(config.mode == "replay" or config.action == "skip")
         # The tracer's own methods, since a call in between would cost every op.
-        self.on_op, self.before_write = self._tracer.on_op, self._tracer.before_write
+        self.on_op, self.before_write = tracer.on_op, tracer.before_write
 
     @hookimpl
     def on_start(self) -> None:
@@ -124,7 +126,7 @@ class NanCheck:
                 judge.skips_in_a_row = judge.warnings_in_a_row = 0
             if traced and self._is_thorough(early=True):
                 named = self._context.named_parameters() | self._context.named_buffers()
-                self._tracer.trust(list(named.values()))
+                self._tags.trust(list(named.values()))
             ledger.epoch += 1
             if not traced or (self._alarmed and step.skipped):
                 ledger.restart()
