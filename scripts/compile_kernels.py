@@ -12,6 +12,7 @@ from pathlib import Path
 from opwatch.gpu.kernel import COMPILE_OPTIONS
 
 ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = ("monitor", "plugins", "examples")
 PACKAGES = {"12": "nvidia-cuda-nvrtc-cu12", "13": "nvidia-cuda-nvrtc"}
 ARCHITECTURES = ("sm_75", "sm_90")  # the oldest that CUDA 13 supports, and the H100
 
@@ -43,7 +44,7 @@ def compile_kernel(nvrtc: ctypes.CDLL, path: Path, architecture: str) -> tuple[b
 
 def main(major: str) -> None:
     nvrtc = load_nvrtc(major)
-    kernels = sorted(path for top in ("monitor", "plugins") for path in (ROOT / top).rglob("*.cu"))
+    kernels = sorted(path for top in FOLDERS for path in (ROOT / top).rglob("*.cu"))
     if not kernels:
         sys.exit("found no .cu file")
     failures = 0

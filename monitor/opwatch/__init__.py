@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opwatch.errors import ConfigError, NonFiniteError, OpwatchError
+from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError
 from opwatch.hookspec import hookimpl
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ __all__ = [
     "Monitor",
     "NonFiniteError",
     "OpwatchError",
+    "PluginError",
     "hookimpl",
     "load_bundle",
     "load_run",

@@ -15,6 +15,7 @@ from opwatch.batches.batch import Batch, Layout
 from opwatch.errors import ConfigError
 from opwatch.gpu.kernel import Kernel
 from opwatch.gpu.slots import Slots
+from opwatch.guard import Guard
 from opwatch.steps.passes import Pass
 from opwatch.steps.ranks import is_distributed, new_group
 from opwatch.steps.tracker import Tracker
@@ -28,11 +29,11 @@ When = Callable[[int], bool]
 class Context:
     """A plugin's view of the run. Make standing requests in `__init__` or `on_start`."""
 
-    def __init__(self, name: str, tracker: Tracker) -> None:
+    def __init__(self, guard: Guard, tracker: Tracker) -> None:
         #: The plugin's key in the config.
-        self.name = name
-        self.log = tracker.events.logger(name)
-        self._tracker = tracker
+        self.name = guard.key
+        self.log = tracker.events.logger(guard.key)
+        self._guard, self._tracker = guard, tracker
         self._ops_when: When | None = None
         self._views = self._rewinds = True
 
@@ -124,7 +125,7 @@ class Context:
 
         With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
         """
-        tap = Tap(self.name, self._parse(selector), fn, when, ragged)
+        tap = Tap(self._guard, self._parse(selector), fn, self._guarded(when), ragged)
         self._tracker.taps.watches.append(tap)
 
     def transform(
@@ -135,15 +136,18 @@ class Context:
         if parsed.kind not in transforms.KINDS:
             kinds = ", ".join(f"{kind}:" for kind in transforms.KINDS)
             raise ConfigError(f"{self.name}: cannot replace {str(parsed)!r}, only {kinds} tensors")
-        self._tracker.taps.transforms.append(Tap(self.name, parsed, fn, when))
+        self._tracker.taps.transforms.append(Tap(self._guard, parsed, fn, self._guarded(when)))
 
     def want_ops(self, when: When | None = None, *, views: bool = True) -> None:
         """Narrow `on_op` to the steps that `when` accepts, and to ops that are not mere views."""
-        self._ops_when, self._views = when, views
+        self._ops_when, self._views = self._guarded(when), views
 
     def want_rewinds(self, wanted: bool) -> None:
         """A plugin with `before_update` that will never skip or rerun saves a copy a step."""
         self._rewinds = wanted
+
+    def _guarded(self, when: When | None) -> When | None:
+        return None if when is None else self._guard.wrap("when", when)
 
     def _parse(self, selector: Selector | str) -> Selector:
         try:
@@ -167,4 +171,5 @@ class Context:
 
     def process_group(self, timeout: timedelta | None = None, backend: str | None = None) -> Any:
         """A new group over the data-parallel ranks, which must all ask. None in one process."""
+        self._guard.needs_every_rank("asks for a process group")
         return new_group(self.data_group, timeout, backend) if is_distributed() else None

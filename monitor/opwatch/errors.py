@@ -22,3 +22,14 @@ class NonFiniteError(OpwatchError):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)  # in `args`, so that the error crosses process boundaries
         self.finding = finding
+
+
+class PluginError(OpwatchError):
+    """A plugin's code raised. `__cause__` is its exception, with the traceback."""
+
+    def __init__(self, plugin: str, hook: str, step: int, problem: str) -> None:
+        super().__init__(plugin, hook, step, problem)
+        self.plugin, self.hook, self.step = plugin, hook, step
+
+    def __str__(self) -> str:
+        return "the plugin {!r} failed in {} at step {}: {}".format(*self.args)

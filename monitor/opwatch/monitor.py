@@ -20,10 +20,11 @@ from opwatch.bus.dispatch import Listener
 from opwatch.bus.models import Models
 from opwatch.config import RunConfig, load_config
 from opwatch.context import Context
-from opwatch.errors import ConfigError, OpwatchError
+from opwatch.errors import ConfigError, OpwatchError, PluginError
 from opwatch.events.writer import EventLog
 from opwatch.gpu import facts
 from opwatch.gpu.budget import Budget
+from opwatch.guard import Guard
 from opwatch.steps.optimizers import Optimizers
 from opwatch.steps.patches import Patches, replace
 from opwatch.steps.tracker import Tracker
@@ -65,14 +66,10 @@ class Monitor:
             start_step,
             data_group,
         )
-        self._contexts = {key: Context(key, self._tracker) for key in settings.plugins}
-        self._tracker.host.register(
-            {
-                key: entry.plugin_class(entry.options, self._contexts[key])
-                for key, entry in settings.plugins.items()
-            }
-        )
         self._undo: ExitStack | None = None
+        self._contexts: dict[str, Context] = {}
+        self._unlogged: list[tuple[PluginError, str]] = []  # failures from before the start
+        self._make_plugins()
 
     @property
     def run_dir(self) -> Path:
@@ -80,7 +77,9 @@ class Monitor:
 
     def plugin(self, key: str) -> Any:
         """The plugin with that key in the config."""
-        plugins = self._tracker.host.plugins
+        plugins, guard = self._tracker.host.plugins, self._tracker.host.guards.get(key)
+        if key not in plugins and guard is not None and guard.failure is not None:
+            raise PluginError(*guard.failure.args)
         if key not in plugins:
             raise ConfigError(f"the config names no plugin {key!r}{did_you_mean(key, plugins)}")
         return plugins[key]
@@ -116,7 +115,11 @@ class Monitor:
         with tracker.bus.paused():
             tracker.host.load_state(state["plugins"])
         tracker.go_to(int(state["step"]))
-        for key in state["plugins"].keys() - tracker.host.functions("load_state_dict").keys():
+        disabled = [key for key, guard in tracker.host.guards.items() if guard.failure]
+        for key in state["plugins"].keys() - {
+            *tracker.host.functions("load_state_dict"),
+            *disabled,
+        }:
             message = f"the saved state of {key!r} is unused: the config has no such plugin"
             tracker.warn_once("state_unused", message)
 
@@ -138,6 +141,8 @@ class Monitor:
             tracker.log.info("start", config=self._config.resolved(), **facts.describe_run())
             self._undo = undo.pop_all()
         try:
+            for failure, trace in self._unlogged:
+                self._log_disabled(failure, trace)
             with tracker.bus.paused():
                 tracker.host.hook.on_start()
             self._gather_requests()
@@ -166,24 +171,65 @@ class Monitor:
                 raise
         self._close(error)
 
+    def _make_plugins(self) -> None:
+        tracker, plugins = self._tracker, {}
+        for key, entry in self._config.plugins.items():
+            guard = Guard(key, entry.on_error == "disable", lambda: tracker.index, self._disable)
+            tracker.host.guards[key] = guard
+            context = self._contexts[key] = Context(guard, tracker)
+            plugin = guard.call("__init__", entry.plugin_class, entry.options, context)
+            if not guard.failure:
+                plugins[key] = plugin
+        tracker.host.register(plugins)
+
     def _gather_requests(self) -> None:
         tracker, host = self._tracker, self._tracker.host
-        before_write = host.op_functions("before_write")
-        for key, on_op in host.op_functions("on_op").items():
-            context = self._contexts[key]
-            listener = Listener(on_op, before_write.get(key), context._views, context._ops_when)
-            tracker.listeners.append(listener)
-        deciding = [self._contexts[key] for key in host.functions("before_update")]
+        before_write = host.bare_functions("before_write")
+        for key, on_op in host.bare_functions("on_op").items():
+            context, guard = self._contexts[key], host.guards[key]
+            tracker.listeners.append(
+                Listener(on_op, before_write.get(key), context._views, context._ops_when, guard)
+            )
+        self._plan_records()
+
+    def _plan_records(self) -> None:
+        tracker = self._tracker
+        deciding = [self._contexts[key] for key in tracker.host.functions("before_update")]
         tracker.records = bool(deciding)
         tracker.rewinds = any(context._rewinds for context in deciding)
+
+    def _disable(self, failure: PluginError, trace: str) -> None:
+        """On any thread, and maybe inside an op: the dispatch mode stays until the step ends."""
+        tracker = self._tracker
+        tracker.host.refresh()
+        tracker.listeners = [each for each in tracker.listeners if each.enabled]
+        tracker.bus.refresh()
+        tracker.taps.remove(failure.plugin)
+        self._plan_records()
+        if self._undo is None:
+            self._unlogged.append((failure, trace))
+        else:
+            self._log_disabled(failure, trace)
+
+    def _log_disabled(self, failure: PluginError, trace: str) -> None:
+        events = self._tracker.events
+        events.muted.discard(failure.plugin)  # it may be in a step that runs again
+        events.logger(failure.plugin).warning(
+            "plugin_disabled",
+            step=failure.step,
+            hook=failure.hook,
+            error=failure.args[-1],
+            traceback=trace,
+            message=f"{failure}. Training goes on without it",
+        )
 
     def _close(self, error: BaseException | None) -> None:
         """Every plugin is closed and every hook removed, whichever of them raises."""
         tracker, undo = self._tracker, self._require_attached("close")
         with undo:
             undo.push(lambda kind, late, traceback: self._log_end(late or error))
-            for on_close in reversed(tracker.host.functions("on_close").values()):
-                undo.callback(on_close, error=error)
+            for key in reversed(tracker.host.plugins):
+                undo.callback(tracker.host.close, key, error)
             undo.callback(tracker.feed.close)
             tracker.detach()
 

@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from opwatch._torch import dispatch_modes as dispatch_modes
     from opwatch._torch import process_groups as process_groups
     from opwatch._torch import raw_stream as raw_stream
-    from opwatch._torch import stored_values as stored_values
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
     from opwatch.batches.rows import Rows as Rows
@@ -65,7 +64,6 @@ _HOMES = {
     "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",
     "save_bundle": "bundle.writer",
-    "stored_values": "_torch",
 }
 
 

@@ -6,15 +6,19 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from opwatch import hookspec
 from opwatch.errors import ConfigError
+from opwatch.importing import describe_failure, import_object
 from opwatch.text import did_you_mean, nearest
 
 GROUP = "opwatch"
+#: The keys beside a plugin's options that are the monitor's own.
+RESERVED = ("use", "on_error")
 HOOKS = {
     name: list(inspect.signature(spec).parameters)
     for name, spec in vars(hookspec).items()
@@ -45,26 +49,38 @@ class Registry:
             if all(plugin.package != claim.package for claim in claims):
                 claims.append(plugin)
 
-    def load(self, name: str) -> type:
-        """Import and check a plugin's class."""
+    def load(self, name: str, beside: Path | None = None) -> type:
+        """Import and check a plugin's class. `beside` is where to look first for `module:Class`."""
+        if ":" in name:
+            return checked(import_object(name, beside), name)
         if name not in self.installed:
             hint = did_you_mean(name, sorted(self.installed))
+            if "." in name:
+                hint = "; to load a class from a file, write `use: my_file:MyPlugin`"
             raise ConfigError(f"no plugin named {name!r} is installed{hint}")
         plugin, *rivals = self.installed[name]
         if rivals:
             packages = " and ".join(map(str, self.installed[name]))
-            raise ConfigError(f"{packages} each claim the plugin name {name!r}; uninstall one")
+            raise ConfigError(
+                f"{packages} each claim the plugin name {name!r}; uninstall one, or pick one with "
+                f"a line like `use: {plugin.entry.value}`"
+            )
         try:
             loaded = plugin.entry.load()
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                f"the plugin {name!r} of {plugin} fails to import: {type(error).__name__}: {error}"
+                f"the plugin {name!r} of {plugin} fails to import: {describe_failure(error)}"
             ) from error
-        if not isinstance(loaded, type):
-            raise ConfigError(f"the plugin {name!r} of {plugin} is not a class")
-        _check_construction(loaded)
-        check_hooks(loaded)
-        return loaded
+        return checked(loaded, f"the plugin {name!r} of {plugin}")
+
+
+def checked(candidate: Any, name: str) -> type:
+    """`candidate`, if it is a sound plugin class."""
+    if not isinstance(candidate, type):
+        raise ConfigError(f"{name} is not a class")
+    _check_construction(candidate)
+    check_hooks(candidate)
+    return candidate
 
 
 def options_model(plugin_class: type) -> type[BaseModel] | None:
@@ -96,6 +112,9 @@ def _check_construction(plugin_class: type) -> None:
     name, model = plugin_class.__name__, options_model(plugin_class)
     if model is not None and not (isinstance(model, type) and issubclass(model, BaseModel)):
         raise ConfigError(f"{name}.Config must be a subclass of pydantic.BaseModel")
+    for option, field in ({} if model is None else model.model_fields).items():
+        if (key := field.alias or option) in RESERVED:
+            raise ConfigError(f"{name}.Config cannot have the option {key!r}, which is opwatch's")
     try:
         inspect.signature(plugin_class).bind("config", "context")
     except TypeError:
@@ -118,6 +137,8 @@ def _method_problems(plugin_class: type, name: str, method: Any) -> Iterator[str
         if not marking.get("optionalhook"):
             yield f"is not a hook; did you mean {nearest(hook, HOOKS, cutoff=0)!r}?"
         return
+    if marking.get("wrapper") or marking.get("hookwrapper"):
+        yield "is a wrapper, but hooks are plain calls"
     if inspect.iscoroutinefunction(method):
         yield "is async, but hooks are plain calls"
     parameters = list(inspect.signature(method).parameters.values())

@@ -234,7 +234,7 @@ def test_leaving_removes_every_hook(where):
         with monitor_with({"failing": Failing}, config=config) as monitor:
             monitor.watch_loaders()
             learn(model, optimizer, torch.randn(3, 4))
-    except KeyError:
+    except opwatch.PluginError:
         failed = True
     assert failed == (where != "nowhere")
     assert (global_state(), hooks()) == before

@@ -60,6 +60,8 @@ def test_plugins(cli, site):
     assert status == 0
     assert "probe (probe_package 1.2)\n  Has one option of each kind.\n" in out
     assert re.search(r'mode: "every_op" +# off \| every_op \| replay\. When to look\.', out)
+    assert "  rules: []\n    match: (required)\n    bits: 8\n" in out
+    assert "queue_bytes: 268435456 " in out
     assert "bare (probe_package 1.2)\n  (no options)\n" in out
     assert re.search(r"broken \(broken_package 1\.2\)\n  broken: .*OSError: \[red\]no\\x1b", out)
 

@@ -21,6 +21,7 @@ def test_a_package_that_is_not_named_is_not_imported(site, load):
     ("source", "words"),
     [
         ("import absent_module", "ModuleNotFoundError: No module named 'absent_module'"),
+        ("\n1 / 0", "broken_package.py:2)"),
         ("def broken(:", "SyntaxError"),
         ("raise SystemExit(4)", "SystemExit: 4"),
         ("", "has no attribute 'Plugin'"),
@@ -57,6 +58,8 @@ def test_two_packages_claim_one_name(site, load, refusal):
     message = refusal("plugins: {probe: }")
     assert "probe_package 1.2" in message
     assert "rival_package 1.2" in message
+    way_out = message.split("`")[1]
+    assert load(f"plugins:\n probe:\n  {way_out}").plugins["probe"].options.interval == 100
     assert list(load("plugins: {bare: }").plugins) == ["bare"]
 
 

@@ -21,6 +21,7 @@ def test_the_schema_agrees_with_the_reader(validator, load, refusal):
         "{device: {selected_gpus: '0,1'}, ragged: {a: {offsets: b}}, sample_id: id}",
         "plugins: {probe: , bare: {}, mine: {use: probe, rules: [{match: a}]}}",
         "plugins: {bare: {use: probe, interval: 1}}",
+        "plugins: {bare: {on_error: disable}, mine: {use: 'probe_package:Probe', interval: 1}}",
     ]:
         validator.validate(yaml.safe_load(text))
         validator.validate(load(text).resolved())
@@ -32,6 +33,8 @@ def test_the_schema_agrees_with_the_reader(validator, load, refusal):
         "plugins: {probe: {rules: [{match: a, bitz: 1}]}}",
         "plugins: {mine: {use: bare, interval: 1}}",
         "plugins: {a/b: {use: bare}}",
+        "plugins: {bare: {on_error: ignore}}",
+        "plugins: {mine: {use: 'probe_package:Bare', on_error: ignore}}",
     ]:
         assert not validator.is_valid(yaml.safe_load(text)), refusal(text)
 

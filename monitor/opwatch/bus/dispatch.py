@@ -16,18 +16,29 @@ from opwatch.bus.calls import Calls
 from opwatch.bus.locator import Locator
 from opwatch.bus.op import Op
 from opwatch.bus.schema import Schema
+from opwatch.guard import Guard
 
 OpHook = Callable[[Op], None]
 _schemas: dict[int, Schema] = {}  # by the id of the op, whose own hash runs Python code
 _kept_ops: list[Any] = []
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Listener:
     on_op: OpHook
     before_write: OpHook | None = None
     views: bool = True
     when: Callable[[int], bool] | None = None
+    guard: Guard | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return self.guard is None or self.guard.failure is None
+
+    def failed(self, hook: str, error: Exception) -> None:
+        if self.guard is None:
+            raise error
+        self.guard.failed(hook, error)
 
 
 class Bus(_torch.DispatchMode):
@@ -36,18 +47,16 @@ class Bus(_torch.DispatchMode):
         self.locator = Locator(calls)
         self.active = False
         self._calls = calls
-        self._for_ops: tuple[OpHook, ...] = ()
-        self._for_views: tuple[OpHook, ...] = ()
-        self._before_write: tuple[OpHook, ...] = ()
+        self._for_ops: tuple[Listener, ...] = ()
+        self._for_views: tuple[Listener, ...] = ()
+        self._before_write: tuple[tuple[Listener, OpHook], ...] = ()
         self._eager: ExitStack | None = None
 
     def configure(self, listeners: Sequence[Listener], module_values: bool) -> None:
         """Show ops to `listeners` from now on. Compiled code would hide ops and module values."""
-        self._for_ops = tuple(each.on_op for each in listeners)
-        self._for_views = tuple(each.on_op for each in listeners if each.views)
-        self._before_write = tuple(e.before_write for e in listeners if e.before_write)
-        if bool(listeners) != self.active:
-            self.active = self._calls.locating = bool(listeners)
+        self._show_to(listeners)
+        if bool(self._for_ops) != self.active:
+            self.active = self._calls.locating = bool(self._for_ops)
             if self.active:
                 self.locator.restart()
                 _torch.add_mode(self)
@@ -61,6 +70,15 @@ class Bus(_torch.DispatchMode):
             self._eager.close()
             self._eager = None
 
+    def refresh(self) -> None:
+        """Leave out the plugins that have been disabled. Unlike `configure`, safe inside an op."""
+        self._show_to(self._for_ops)
+
+    def _show_to(self, listeners: Sequence[Listener]) -> None:
+        self._for_ops = tuple(each for each in listeners if each.enabled)
+        self._for_views = tuple(each for each in self._for_ops if each.views)
+        self._before_write = tuple((e, e.before_write) for e in self._for_ops if e.before_write)
+
     def paused(self, differentiable: bool = False) -> _Pause:
         """Keep the monitor's own ops and module calls, and a loader's, out of sight.
 
@@ -72,15 +90,15 @@ class Bus(_torch.DispatchMode):
     def lent(self, listeners: Sequence[Listener], module_values: bool) -> Iterator[None]:
         """From inside a pause, show ops to `listeners` alone."""
         calls = self._calls
-        before = self._for_ops, self._for_views, self._before_write, self.active, calls.detailed
+        before, was_active, was_detailed = self._for_ops, self.active, calls.detailed
         was_idle, calls.idle, self.active = calls.idle, False, False
         self.configure(listeners, module_values)
         try:
             yield
         finally:
-            self.configure((), before[-1])
-            self._for_ops, self._for_views, self._before_write, self.active, _ = before
-            calls.locating, calls.idle = self.active, was_idle
+            self.configure((), was_detailed)
+            self._show_to(before)
+            self.active, calls.locating, calls.idle = was_active, was_active, was_idle
 
     def announce(self, name: str, source: Tensor, result: Tensor) -> None:
         """Show work that was done out of sight as one op. Call it inside a pause."""
@@ -89,8 +107,11 @@ class Bus(_torch.DispatchMode):
             place = self.locator.locate(name, sys._getframe(1), [result])
             op = Op(schema, place, (source,), {}, result, [result])
             with torch.no_grad(), _torch.no_transforms():
-                for hook in self._for_ops:
-                    hook(op)
+                for listener in self._for_ops:
+                    try:
+                        listener.on_op(op)
+                    except Exception as error:
+                        listener.failed("on_op", error)
 
     def __torch_dispatch__(
         self,
@@ -107,8 +128,7 @@ class Bus(_torch.DispatchMode):
                 return func(*args, **kwargs)
             if any(map(_torch.has_own_dispatch, types)):
                 return NotImplemented  # the subclass goes first; we see the ops that it runs
-        hooks = self._for_views if schema.view else self._for_ops
-        if not hooks:
+        if not (self._for_views if schema.view else self._for_ops):
             return schema.call(*args, **kwargs)
 
         place = None
@@ -116,8 +136,11 @@ class Bus(_torch.DispatchMode):
             written = schema.written(args, kwargs)
             place = self.locator.locate(schema.name, sys._getframe().f_back, written)
             coming = Op(schema, place, args, kwargs, None, written)
-            for hook in self._before_write:
-                hook(coming)
+            for listener, hook in self._before_write:
+                try:
+                    hook(coming)
+                except Exception as error:
+                    listener.failed("before_write", error)
         result = schema.call(*args, **kwargs)
         if type(result) is Tensor and not schema.writes:
             outputs = [result]
@@ -128,8 +151,11 @@ class Bus(_torch.DispatchMode):
         if place is None:
             place = self.locator.locate(schema.name, sys._getframe().f_back, outputs)
         op = Op(schema, place, args, kwargs, result, outputs)
-        for hook in hooks:
-            hook(op)
+        for listener in self._for_views if schema.view else self._for_ops:
+            try:
+                listener.on_op(op)
+            except Exception as error:
+                listener.failed("on_op", error)
         return result
 
 

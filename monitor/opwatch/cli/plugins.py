@@ -11,6 +11,7 @@ from opwatch.errors import ConfigError
 from opwatch.text import printable
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
     from pydantic.fields import FieldInfo
 
 
@@ -39,20 +40,38 @@ def _describe(plugin_class: type) -> Iterator[str]:
     if model is None or not model.model_fields:
         yield "(no options)"
         return
-    for name, field in model.model_fields.items():
+    yield from _options([model])
+
+
+def _options(models: list[type[BaseModel]]) -> Iterator[str]:
+    """Those of the last of `models`, each of which is nested in the one before."""
+    from opwatch.config.expected import Expected
+
+    for name, field in models[-1].model_fields.items():
         note = _note(field)
-        option = f"{field.alias or name}: {_default(field)}"
+        option = f"{'  ' * (len(models) - 1)}{field.alias or name}: {_default(field)}"
         yield f"{option:<28}  # {note}" if note else option
+        expected = Expected(field.annotation)
+        inner = expected.model or expected.child(0).model or expected.child("").model
+        if inner is not None and inner not in models:
+            yield from _options([*models, inner])
 
 
 def _default(field: FieldInfo) -> str:
+    from pydantic import ByteSize
+
     from opwatch.events.encoding import plain
 
     if field.is_required():
         return "(required)"
     if field.default_factory_takes_validated_data:
         return "(follows the other options)"
-    return json.dumps(plain(field.get_default(call_default_factory=True)), ensure_ascii=False)
+    try:
+        default = field.get_default(call_default_factory=True)
+    except Exception as error:  # it may need the machine that trains
+        return f"(its default fails with {type(error).__name__}: {error})"
+    is_size = isinstance(default, ByteSize)
+    return json.dumps(int(default) if is_size else plain(default), ensure_ascii=False)
 
 
 def _note(field: FieldInfo) -> str:

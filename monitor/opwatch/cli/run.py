@@ -12,7 +12,7 @@ import typer
 import opwatch
 from opwatch.cli import status
 from opwatch.cli.options import Overrides
-from opwatch.cli.script import Script, print_traceback
+from opwatch.cli.script import Script, lead_path_for, print_traceback
 from opwatch.events.console import say
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def run(
     """Run a training script under the monitor. The script needs no change."""
     from opwatch.config import load_config
 
+    lead_path_for(command[0], as_module)  # a plugin's file may be one that the script imports
     settings = select_gpus(load_config(config, overrides or ()))
     find = Script.from_module if as_module else Script.from_path
     try:
@@ -52,6 +53,9 @@ def run(
     except opwatch.NonFiniteError:
         say(f"stopped by a finding; the events are in {monitor.run_dir}")
         sys.exit(status.FINDING)
+    except opwatch.PluginError as error:  # a bug, so it needs its traceback
+        print_traceback(error)
+        sys.exit(status.SCRIPT_FAILED)
     except opwatch.OpwatchError:
         raise
     except (Exception, KeyboardInterrupt) as error:  # here, since typer would reword some

@@ -29,12 +29,11 @@ class Script:
         if not absolute.exists():
             raise OpwatchError(f"cannot run {path}: no such file")
         sys.argv = [path, *arguments]
+        lead_path_for(path, is_module=False)
         if importer := pkgutil.get_importer(str(absolute)):  # a folder or a zip file
-            _lead_path_with(absolute)
             if (spec := importer.find_spec("__main__")) is None:
                 raise OpwatchError(f"cannot run {path}: it has no __main__.py")
             return cls._from_spec(spec)
-        _lead_path_with(absolute.resolve().parent)
         try:
             source = absolute.read_bytes()
         except OSError as error:
@@ -47,7 +46,7 @@ class Script:
     @classmethod
     def from_module(cls, name: str, arguments: list[str]) -> Script:
         sys.argv = ["-m", *arguments]
-        _lead_path_with(Path.cwd())
+        lead_path_for(name, is_module=True)
         spec = _find_spec(name)
         if spec.submodule_search_locations is not None:
             spec = _find_spec(f"{name}.__main__")
@@ -84,7 +83,15 @@ def print_traceback(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(entry), entry)
 
 
-def _lead_path_with(folder: Path) -> None:
+def lead_path_for(script: str, is_module: bool) -> None:
+    """Put first on `sys.path` the folder that `python` would."""
+    absolute = Path(script).absolute()
+    if is_module:
+        folder = Path.cwd()
+    elif absolute.exists():
+        folder = absolute if pkgutil.get_importer(str(absolute)) else absolute.resolve().parent
+    else:
+        return
     if not sys.flags.safe_path:
         sys.path[0] = str(folder)  # in place of the launcher's own
 

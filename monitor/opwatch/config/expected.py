@@ -43,6 +43,11 @@ class Expected:
         return fields
 
     @cached_property
+    def model(self) -> type[BaseModel] | None:
+        """The first model among the types."""
+        return next((cls for cls in self._classes if issubclass(cls, BaseModel)), None)
+
+    @cached_property
     def choices(self) -> list[str]:
         """The words that literals and enums among the types allow."""
         values = [v for t in self._types if get_origin(t) is Literal for v in get_args(t)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -117,17 +117,30 @@ class Settings(_Section):
             raise ValueError(f"the home folder in {str(path)!r} is unknown") from None
 
 
+OnError = Literal["raise", "disable"]
+
+
+class Handling(_Section):
+    """What every plugin takes beside its own options and `use`."""
+
+    on_error: OnError = Field(
+        default="raise", description="Whether the plugin's exception stops the run or the plugin."
+    )
+
+
 @dataclass(frozen=True)
 class PluginEntry:
-    """One instance of a plugin: `key` is its name in the config, `use` that of its entry point."""
+    """One instance of a plugin. `use` is the name of its entry point, or `module:Class`."""
 
     key: str
     use: str
     plugin_class: type
     options: BaseModel | None
+    on_error: OnError = "raise"
 
     def resolved(self) -> dict[str, Any]:
         head = {} if self.use == self.key else {"use": self.use}
+        head["on_error"] = self.on_error
         if self.options is None:
             return head
         return head | self.options.model_dump(

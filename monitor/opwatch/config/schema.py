@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError
 
 from opwatch.config.load import PLUGIN_KEY, NoOptions
-from opwatch.config.models import Settings
+from opwatch.config.models import Handling, Settings
 from opwatch.errors import ConfigError
 from opwatch.registry import Registry, options_model
 
@@ -18,6 +18,7 @@ def config_schema() -> Schema:
     registry = Registry()
     definitions: Schema = {}
     schema = _model_schema(Settings, "", definitions)
+    handling = Handling.model_json_schema()["properties"]
     names = sorted(registry.installed)
     for name in names:
         try:
@@ -25,13 +26,15 @@ def config_schema() -> Schema:
             options = _model_schema(model, f"plugins.{name}.", definitions)
         except (ConfigError, PydanticUserError):  # broken, or with types that JSON cannot describe
             options = {"type": "object"}
-        options.setdefault("properties", {})["use"] = {"const": name}
+        options.setdefault("properties", {}).update(handling, use={"const": name})
         definitions[f"plugins.{name}"] = options
 
     def instance(name: str) -> Schema:
         return {"$ref": f"#/$defs/plugins.{name}"}
 
-    by_use = {"type": "object", "required": ["use"], "anyOf": [False, *map(instance, names)]}
+    # Its options are unknown, since nothing is imported for the schema but installed plugins.
+    a_class = {"properties": {"use": {"type": "string", "pattern": "^[^:]+:[^:]+$"}, **handling}}
+    by_use = {"type": "object", "required": ["use"], "anyOf": [*map(instance, names), a_class]}
     plugins = {
         "description": "The plugins to load, in order, each with its options.",
         "type": ["object", "null"],

@@ -11,6 +11,7 @@ from torch import Tensor
 from opwatch.batches import nesting
 from opwatch.batches.batch import Batch
 from opwatch.errors import ConfigError
+from opwatch.guard import Guard
 from opwatch.structure import tensors_in
 from opwatch.taps.selector import ROOT, Selector
 
@@ -34,13 +35,17 @@ class Selected:
 
 @dataclass(eq=False)
 class Tap:
-    plugin: str
+    guard: Guard
     selector: Selector
     function: Callable[[Selected], Any]
     when: Callable[[int], bool] | None
     ragged: bool = False
     fired: bool = False
     reported: bool = False
+
+    @property
+    def plugin(self) -> str:
+        return self.guard.key
 
 
 def name_of(kind: str, path: str, key: str = "") -> str:

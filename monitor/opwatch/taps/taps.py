@@ -63,6 +63,11 @@ class Taps:
         self._tracker.calls.interceptor = self if changes or on_modules else None
         self._parameters.replace(changing["param"])
 
+    def remove(self, plugin: str) -> None:
+        """From the next `plan` on. Until then, the plugin's guard keeps its taps from firing."""
+        self.watches = [tap for tap in self.watches if tap.plugin != plugin]
+        self.transforms = [tap for tap in self.transforms if tap.plugin != plugin]
+
     def close(self) -> None:
         self._until_next_step.close()
         self._parameters.replace([])
@@ -166,7 +171,7 @@ class Taps:
                 tied = models.other_paths(buffers=kind == "buffer")
                 watches.show_named(taps, tensors(), self._number, tied)
         for tap in _listed(self._watching, self._changing):
-            if not (tap.fired or tap.reported):
+            if not (tap.fired or tap.reported or tap.guard.failure):
                 self._report(tap)
 
     def _on_op(self, op: Op) -> None:

@@ -14,6 +14,7 @@ from opwatch.batches.nesting import dotted
 from opwatch.bus.dispatch import Bus
 from opwatch.errors import OpwatchError
 from opwatch.structure import map_tensors, tensors_in
+from opwatch.taps import checkpoints
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
 
@@ -21,6 +22,9 @@ KINDS = ("module", "input", "param", "grad")
 
 
 def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) -> Tensor:
+    # A checkpoint must recompute what it computed, so there a disabled plugin finishes its step.
+    if tap.guard.failure and not call.recomputed and checkpoints.region() is None:
+        return tensor
     tap.fired = True
     selected = Selected(
         tensor,
@@ -33,12 +37,16 @@ def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) 
         key,
     )
     with bus.paused(differentiable=True):
-        result = tap.function(selected)
-        if not isinstance(result, Tensor):
-            raise OpwatchError(
-                f"{tap.plugin}: the transform of {name} returned {type(result).__name__}, "
-                "not a tensor"
-            )
+        try:
+            result = tap.function(selected)
+            if not isinstance(result, Tensor):
+                raise OpwatchError(
+                    f"{tap.plugin}: the transform of {name} returned {type(result).__name__}, "
+                    "not a tensor"
+                )
+        except Exception as error:
+            tap.guard.failed(f"the transform of {name}", error)
+            return tensor
         if result is not tensor:
             bus.announce(f"opwatch.{tap.plugin}", tensor, result)
     return result

@@ -19,6 +19,8 @@ Tied = Mapping[str, list[str]]
 
 def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     """Call it with the bus paused."""
+    if tap.guard.failure:
+        return
     tap.fired = True
     if isinstance(value, Tensor) and _torch.is_transformed(value):
         value = _torch.stored_values(value)
@@ -27,6 +29,8 @@ def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     _torch.set_grad_enabled(False)
     try:
         tap.function(selected)
+    except Exception as error:
+        tap.guard.failed(f"the watch of {name}", error)
     finally:
         _torch.set_grad_enabled(was_enabled)
 

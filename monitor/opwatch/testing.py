@@ -1,0 +1,102 @@
+"""Runs a plugin against a small model, for the plugin's own tests."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opwatch.bus.op import Op
+from opwatch.events.folder import events_path
+from opwatch.monitor import Monitor
+from opwatch.registry import HOOKS
+
+__all__ = ["Call", "Result", "run_plugin"]
+
+_KEY = "plugin"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a hook. An `op` among the arguments is given as its `Place`."""
+
+    hook: str
+    step: int
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    #: The instance that ran.
+    plugin: Any
+    calls: list[Call]
+    #: The plugin's own, as they were written to the log.
+    events: list[dict[str, Any]]
+
+
+def run_plugin(
+    plugin_class: type,
+    options: Mapping[str, Any] | None = None,
+    *,
+    model: nn.Module | None = None,
+    batches: Iterable[Any] | None = None,
+    loss: Callable[[nn.Module, Any], Tensor] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Result:
+    """Train `model` with SGD under the plugin, one step for each batch.
+
+    The default model is `Sequential(Linear(8, 16), ReLU(), Linear(16, 1))`, and the default
+    batches are three random tensors of shape [4, 8]; both are the same every time.
+    `loss(model, batch)` defaults to the mean square of `model(batch)`. `settings` holds the
+    config's top-level keys; without a `run_dir` there, the run's folder is deleted.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if model is None:
+            model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
+        if batches is None:
+            device = next(model.parameters()).device
+            batches = torch.randn(3, 4, 8).to(device).unbind()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    calls: list[Call] = []
+
+    def recording(hook: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def record(*args: Any) -> Any:
+            kept = [arg.place if isinstance(arg, Op) else arg for arg in args]
+            calls.append(Call(hook, tracker.index, dict(zip(HOOKS[hook], kept, strict=True))))
+            return function(*args)
+
+        return record
+
+    with ExitStack() as cleanup:
+        config = dict(settings or {})
+        if config.get("run_dir") is None:
+            config["run_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
+        config["plugins"] = {_KEY: {**(options or {}), "use": plugin_class}}
+        monitor = Monitor(config, model, optimizer)
+        tracker = monitor._tracker
+        tracker.host.intercept(recording)
+        with monitor:
+            for batch in monitor.batches(batches):
+                optimizer.zero_grad()
+                (loss or _mean_square)(model, batch).backward()
+                optimizer.step()
+        log = events_path(monitor.run_dir, tracker.events.rank)
+        return Result(tracker.host.plugins.get(_KEY), calls, _events(log, tracker.events.attempt))
+
+
+def _mean_square(model: nn.Module, batch: Any) -> Tensor:
+    output: Tensor = model(batch)
+    return output.square().mean()
+
+
+def _events(log: Path, attempt: int) -> list[dict[str, Any]]:
+    events = map(json.loads, log.read_bytes().splitlines())
+    return [event for event in events if (event["plugin"], event["attempt"]) == (_KEY, attempt)]
