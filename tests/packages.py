@@ -2,9 +2,12 @@
 
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+#: For `pip install` of a local package, with the setuptools that PyTorch brings.
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
 PROBE = '''
 import enum
 from typing import Any, Literal
@@ -81,3 +84,17 @@ def site(tmp_path, monkeypatch):
     install(folder, "probe_package", PROBE, probe="Probe", bare="Bare")
     monkeypatch.syspath_prepend(folder)
     return folder
+
+
+@pytest.fixture
+def own_imports(tmp_path, monkeypatch):
+    """Undoes what `opwatch run` takes over, and the imports from the test's folder."""
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", ["launcher", *filter(None, sys.path)])
+    for name in ("__main__", "__mp_main__"):
+        monkeypatch.setitem(sys.modules, name, sys.modules["__main__"])
+    before = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - before:
+        if Path(vars(sys.modules[name]).get("__file__") or "/").is_relative_to(tmp_path):
+            del sys.modules[name]

@@ -55,6 +55,8 @@ class Guard:
 
     def failed(self, hook: str, error: Exception) -> None:
         """Raise what the loop is to see, or return with the plugin disabled."""
+        if error is self.failure:  # its `on_close` raised what it was given
+            return
         if isinstance(error, NonFiniteError | PluginError) or _is_checkpoints_own(error):
             raise error
         step = self._step()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
-import sysconfig
 import traceback
 from functools import reduce
 from importlib.machinery import ModuleSpec
@@ -55,10 +55,10 @@ def describe_failure(error: BaseException) -> str:
     """An error in importing a plugin, with the line of the plugin's own code that led to it."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{type(error).__name__}: {error.msg} ({error.filename}:{error.lineno})"
-    ours = (str(Path(__file__).parent / "_")[:-1], "<frozen")
-    importers = str(Path(sysconfig.get_path("stdlib"), "importlib"))
+    importers = (Path(__file__).parent, Path(importlib.__file__).parent)
+    hidden = ("<frozen", *(f"{folder}{os.sep}" for folder in importers))
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((*ours, importers))]
+    theirs = [frame for frame in frames if not frame.filename.startswith(hidden)]
     # The innermost line in the plugin's first file says more than one deep inside a library.
     own = [frame for frame in theirs if frame.filename == theirs[0].filename]
     where = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""

@@ -1,6 +1,7 @@
 """A plugin's exception, with on_error: raise and disable."""
 
 import pickle
+import sys
 import traceback
 from itertools import islice
 
@@ -131,6 +132,31 @@ def test_another_plugin_misses_no_op():
 
     assert ops(brittle=optional(Brittle)) == ops()
     assert read_events("run", "plugin_disabled")[0]["error"].startswith("AssertionError")
+
+
+def test_the_guard_adds_no_call_to_an_op():
+    class Callers:
+        def __init__(self, config, context):
+            self.names = set()
+
+        @hookimpl
+        def on_op(self, op):
+            self.names.add(sys._getframe(1).f_code.co_name)
+
+    monitor, _ = train({"mine": optional(Callers)})
+    assert monitor.plugin("mine").names == {"__torch_dispatch__"}
+
+
+def test_a_disabled_plugin_is_closed_with_its_failure_when_the_step_ends():
+    class Closing(failing_in(WATCH)):
+        @hookimpl
+        def on_close(self, error):
+            self.closed = self.context.step, error.hook
+            raise error
+
+    monitor, _ = train({"mine": optional(Closing)})
+    assert monitor.plugin("mine").closed == (1, WATCH)
+    assert len(read_events("run", "plugin_disabled")) == 1
 
 
 def out_of_memory():

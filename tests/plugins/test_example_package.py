@@ -12,6 +12,7 @@ from torch import nn
 
 import opwatch
 from commands import cli  # noqa: F401
+from packages import OFFLINE
 from probes import learn
 from support import ROOT, read_events
 
@@ -29,8 +30,7 @@ def python(*arguments, **options):
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dead_units")
     source = shutil.copytree(EXAMPLE, folder / "source")  # a build litters its source folder
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
-    python("-m", "pip", "install", *offline, "--target", folder / "site", source)
+    python("-m", "pip", "install", *OFFLINE, "--target", folder / "site", source)
     shutil.rmtree(source / "src")
     return folder
 

@@ -8,6 +8,7 @@ import pytest
 import opwatch
 from commands import cli  # noqa: F401
 from opwatch.config import load_config
+from packages import own_imports  # noqa: F401
 from support import read_events
 
 PLUGIN = """\
@@ -40,17 +41,7 @@ for _ in range(3):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
 """
-
-
-@pytest.fixture(autouse=True)
-def own_imports(monkeypatch):
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", ["launcher", *filter(None, sys.path)])
-    for name in ("__main__", "__mp_main__"):
-        monkeypatch.setitem(sys.modules, name, sys.modules["__main__"])
-    yield
-    for name in ("my_file", "neighbour"):
-        sys.modules.pop(name, None)
+pytestmark = pytest.mark.usefixtures("own_imports")
 
 
 def write(path, text=None):
