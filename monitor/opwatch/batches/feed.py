@@ -69,6 +69,18 @@ class Feed:
         self._running.add(running)
         return running
 
+    def push(self, batch: Batch, stream: Stream) -> None:
+        """Make current a batch that a trainer has fetched. It cannot be handed over again."""
+        tracker = self._tracker
+        batch.training = stream.training
+        handed = Handed(batch, stream, next(self._numbers), time.perf_counter())
+        handed.evaluation = stream.training is False
+        with self._out_of_sight():
+            for on_hand_over in tracker.host.functions("on_hand_over").values():
+                on_hand_over(batch=batch)
+        tracker.pairing.add(handed)
+        tracker.use(tracker.pairing.take_unused(stream), handed.evaluation)
+
     def learn_from(self, handed: list[Handed]) -> None:
         """A step is over, so its batches show whether the loop overwrites them."""
         if handed:

@@ -29,7 +29,7 @@ _QUIET_LEVELS = ("debug", "info")
 _MAX_HELD = 1000
 
 
-class _Event(NamedTuple):
+class Event(NamedTuple):
     name: str
     timestamp: str
     level: str
@@ -48,12 +48,13 @@ class EventLog:
 
     def __init__(self, run_dir: Path | None, step: Callable[[], int]) -> None:
         self.muted: set[str] = set()
+        self.subscribers: list[Callable[[Event], None]] = []  # called on the thread that logs
         self._step = step
         self._lock = threading.RLock()
         self._member = Membership(run_dir)
         self._file: LineFile | None = None
-        self._held: list[_Event] = []
-        self._start: _Event | None = None
+        self._held: list[Event] = []
+        self._start: Event | None = None
         self._lost = 0
         self._warned = self._closed = False
 
@@ -104,10 +105,13 @@ class EventLog:
         if plugin not in self.muted:
             fields = plain(entries)
             step = fields.pop("step") if "step" in fields else self._step()
-            self._add(_Event(str(fields.pop("event", "")), _now(), level, step, plugin, fields))
+            event = Event(str(fields.pop("event", "")), _now(), level, step, plugin, fields)
+            self._add(event)
+            for subscriber in self.subscribers:
+                subscriber(event)
         raise structlog.DropEvent
 
-    def _add(self, event: _Event) -> None:
+    def _add(self, event: Event) -> None:
         with self._lock:
             if not self._current().settled:
                 ends_step = event.plugin is None and event.name == "step"
@@ -123,7 +127,7 @@ class EventLog:
         for event in held:
             self._write(event)
 
-    def _write(self, event: _Event) -> None:
+    def _write(self, event: Event) -> None:
         launch, attempt = self._member.launch, self._member.attempt
         if event.plugin is None and event.name == "start":
             self._start = event
@@ -136,7 +140,7 @@ class EventLog:
             if self._lost:
                 message = f"{self._lost} events could not be written"
                 fields = {"count": self._lost, "message": message}
-                self._append(_Event("events_lost", _now(), "warning", event.step, None, fields))
+                self._append(Event("events_lost", _now(), "warning", event.step, None, fields))
                 self._lost = 0
             self._append(event)
         except OSError as error:
@@ -148,7 +152,7 @@ class EventLog:
                     f"{error.strerror}. Training goes on; events are lost until the disk takes them"
                 )
 
-    def _append(self, event: _Event) -> None:
+    def _append(self, event: Event) -> None:
         line = self._head(event)
         for key, value in event.fields.items():
             line[key if line.get(key, value) == value else f"{key}_"] = value
@@ -160,7 +164,7 @@ class EventLog:
         if self._closed:
             self._close_file()
 
-    def _head(self, event: _Event) -> dict[str, Any]:
+    def _head(self, event: Event) -> dict[str, Any]:
         return {
             "event": event.name,
             "schema_version": SCHEMA_VERSION,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -29,6 +30,7 @@ class Optimizers:
     def __init__(self, given: Sequence[Optimizer], models: Models) -> None:
         self.given = [unwrap_optimizer(optimizer) for optimizer in given]
         self.any_found = False  # even if it has been garbage-collected since
+        self.waits_for_all = False  # a trainer ends the steps in which some stay idle
         self._models = models
         self._candidates: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         # Each with the number of steps that have ended since it last stepped.
@@ -68,8 +70,9 @@ class Optimizers:
 
     def all_stepped(self, stepped: list[Optimizer]) -> bool:
         """One whose weights another has updated is its wrapper or its forerunner."""
+        patience = math.inf if self.waits_for_all else PATIENCE
         return all(
-            optimizer in stepped or self._idle[optimizer] >= PATIENCE or _covers(stepped, optimizer)
+            optimizer in stepped or self._idle[optimizer] >= patience or _covers(stepped, optimizer)
             for optimizer in self.found()
         )
 

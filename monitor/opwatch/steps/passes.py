@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,10 +25,12 @@ _numbers = itertools.count()
 
 
 class RootCall:
-    """An outermost call of a watched module."""
+    """An outermost call of a watched module, or of a `function` that stands for it."""
 
-    def __init__(self, module: nn.Module, arguments: Arguments) -> None:
-        self.module = weakref.ref(module)
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, function: Callable[..., Any] | None = None
+    ) -> None:
+        self.module, self.function = weakref.ref(module), function
         self.training = module.training
         self.grad_enabled = torch.is_grad_enabled() or _torch.in_custom_function()
         self.autocast = {

@@ -160,4 +160,4 @@ def _call_again(call: RootCall, module: nn.Module) -> Any:
             dtype = call.autocast.get(kind)
             modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
         call.random_before.restore()
-        return module(*args, **kwargs)
+        return (call.function or module)(*args, **kwargs)

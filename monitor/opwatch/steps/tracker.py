@@ -116,6 +116,14 @@ class Tracker:
             self.step.index = index
         self.plan()
 
+    def catch_up(self, index: int) -> None:
+        """A trainer has counted `index` updates, so every earlier step is over."""
+        if self.step is not None and self.step.index < index:
+            self.step._abandoned |= not self.step._stepped
+            self.end()
+        if self.index < index:
+            self.go_to(index)
+
     def plan(self) -> None:
         """Switch the bus for the coming step, whose first ops come before it visibly begins."""
         if not self.attached:
@@ -212,6 +220,7 @@ class Tracker:
             and all(each.batch is not None for each in step.passes)
             and step._regular
             and not self._reuses_batches
+            and not (len(step._handed) > 1 and _accelerate_is_at_end())
             and self.snapshot.taken
             and not (step.replaying or step._applied or step._updates_in_backward)
         )
@@ -268,7 +277,7 @@ class Tracker:
             if not stream.waiting and stream.learned and self.step and self.step._stepped:
                 self.end()
         elif self._calls_hidden or not (self.models.in_use or self.models.all()):
-            self._use(self.pairing.take_unused(stream), evaluation=stream.training is False)
+            self.use(self.pairing.take_unused(stream), evaluation=stream.training is False)
         else:
             self._use_unused(stream, keep=MAX_WAITING if stream.used else MAX_WAITING // 8)
             if self.rewinds and self.step is None and not self.steps_ended:
@@ -282,9 +291,9 @@ class Tracker:
                 stream.waiting.popleft()
             else:
                 evaluation = stream.training is False or bool(self.optimizers.found())
-                self._use(self.pairing.take_unused(stream), evaluation)
+                self.use(self.pairing.take_unused(stream), evaluation)
 
-    def _use(self, handed: Handed | None, evaluation: bool) -> None:
+    def use(self, handed: Handed | None, evaluation: bool) -> None:
         """Make `handed` the current batch."""
         is_new = handed is not None and not handed.announced
         self.training = not evaluation
@@ -349,7 +358,7 @@ class Tracker:
         learned = self.step is not None and bool(self.step.passes)
         if learned and handed is None and not (evaluation or self.optimizers.found()):
             self.end()  # with neither batches nor an optimizer, each pass is a step
-        self._use(handed, evaluation)
+        self.use(handed, evaluation)
         with self.bus.paused():
             if evaluation:
                 self.taps.evaluation_call()
@@ -375,6 +384,13 @@ class Tracker:
                 self._show_evaluation(output)
             finally:
                 self.current_pass = token
+
+    def record_whole(self, call: RootCall, loss: Any) -> None:
+        """`call` held the model calls of this pass and computed its loss, so a rerun repeats it."""
+        call.returned(loss)
+        self._join_pass(call.arguments or ((), {}))
+        self.current_pass.release_graph()
+        self.current_pass.calls, self.current_pass.call_count = [call], 1
 
     def _show_evaluation(self, output: Any) -> None:
         if self.host.functions("on_evaluation"):
@@ -438,7 +454,7 @@ class Tracker:
         if handed is not None and not handed.callers:
             self._calls_hidden = True
             self.ran_compiled |= self.models.in_use and not self.calls.detailed
-        self._use(handed, evaluation=False)
+        self.use(handed, evaluation=False)
         self.current_pass.batch = self.batch
         self.current_pass.size = _size(self.batch, None) or self.current_pass.size
 
@@ -487,6 +503,12 @@ class Tracker:
         if whole or (found and step._zeroed.issuperset(map(id, found))):
             for each in step.passes:
                 each.dropped = True
+
+
+def _accelerate_is_at_end() -> bool:
+    """Once its loader has run out, Accelerate updates after every batch that it is handed."""
+    state = sys.modules.get("accelerate.state")
+    return state is not None and bool(state.GradientState().end_of_dataloader)
 
 
 def _size(batch: Batch | None, arguments: Arguments | None) -> int | None:

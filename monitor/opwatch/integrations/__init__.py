@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its own library, and this one imports none."""

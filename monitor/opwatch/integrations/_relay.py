@@ -1,0 +1,88 @@
+"""Turns events into the scalars and texts that a trainer's loggers take."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opwatch.events.finding import Finding
+from opwatch.events.writer import Event
+
+_PREFIX = "opwatch"
+_STATISTICS = {
+    "tensor_stats": ("min", "max", "mean", "std", "l2", "num_nan", "num_inf"),
+    "quant_stats": ("scale", "snr_db", "clipped_fraction", "flushed_fraction"),
+}
+
+Alert = tuple[int, str, str]  # the step, the event's name, its message
+
+
+@dataclass
+class Entry:
+    """What the loggers get for one step."""
+
+    scalars: dict[str, float] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+
+
+class Relay:
+    """Keeps every warning and error, and each tensor's latest statistics, until they are taken."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # plugins also log from autograd's threads and their own
+        self._alerts: list[Alert] = []
+        self._counts = Counter[str]()
+        self._latest: dict[tuple[Any, ...], Event] = {}
+
+    @property
+    def has_alerts(self) -> bool:
+        return bool(self._alerts)
+
+    def see(self, event: Event) -> None:
+        fields = event.fields
+        with self._lock:
+            if event.level not in ("debug", "info"):
+                message = fields.get("message") or json.dumps(fields)
+                self._alerts.append((event.step, event.name, str(message)))
+            elif event.name in _STATISTICS and fields.get("training", True):
+                self._latest[event.plugin, fields.get("name"), fields.get("call")] = event
+
+    def add(self, finding: Finding) -> None:
+        """A finding that another rank has logged."""
+        with self._lock:
+            self._alerts.append((finding.step, "nonfinite", str(finding)))
+
+    def take(self, statistics: bool, share: Callable[[str], list[str]] | None) -> dict[int, Entry]:
+        """The entries by step, in order. With `share`, they hold the alerts of every rank."""
+        with self._lock:
+            alerts, self._alerts = self._alerts, []
+            latest, self._latest = (self._latest, {}) if statistics else ({}, self._latest)
+        if share is not None:
+            ranks = [Counter(map(tuple, json.loads(text))) for text in share(json.dumps(alerts))]
+            merged = Counter[Alert]()
+            for each in ranks:
+                merged |= each  # what every rank says counts once
+            alerts = list(merged.elements())
+        entries = defaultdict[int, Entry](Entry)
+        for step, name, message in sorted(alerts, key=lambda alert: alert[0]):
+            self._counts[name] += 1
+            entries[step].scalars[f"{_PREFIX}/{name}"] = self._counts[name]
+            texts, tag = entries[step].texts, f"{_PREFIX}/{name}/message"
+            texts[tag] = f"{texts[tag]}\n\n{message}" if tag in texts else message
+        for (plugin, name, call), event in latest.items():
+            stem = f"{_PREFIX}/{plugin}/{_tag(name)}" + (f"/call_{call}" if call else "")
+            for statistic in _STATISTICS[event.name]:
+                if (value := event.fields.get(statistic)) is not None:
+                    entries[event.step].scalars[f"{stem}/{statistic}"] = float(value)
+        return dict(sorted(entries.items()))
+
+
+def _tag(name: str) -> str:
+    """MLflow refuses `#`, and some of its stores `:` or a path with `.` as a part."""
+    kind, _, rest = name.partition(":")
+    path, _, pick = rest.partition("#")
+    return "/".join(filter(None, (kind, "root" if path == "." else path, pick)))

@@ -1,0 +1,162 @@
+"""The monitor of one `train()` or `fit()`, driven by what the trainer says it is doing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from opwatch import monitor as monitors
+from opwatch.batches.batch import Batch
+from opwatch.batches.stream import Stream
+from opwatch.config import RunConfig
+from opwatch.errors import ConfigError, NonFiniteError
+from opwatch.events.writer import Event
+from opwatch.integrations._relay import Entry, Relay
+from opwatch.monitor import Monitor
+from opwatch.structure import map_tensors
+
+State = dict[str, Any]
+
+
+class Session:
+    """`publish` gets a step's index and its entry, on rank 0 alone."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        step: int,
+        publish: Callable[[int, Entry], None],
+    ) -> None:
+        self.monitor = Monitor(config, model, list(optimizers), start_step=step)
+        self.tracker = self.monitor._tracker
+        self.tracker.optimizers.waits_for_all = True
+        self.undo = ExitStack()  # of what the callback changes in the trainer
+        self._publish, self._relay = publish, Relay()
+        self._training, self._evaluation = Stream(True), Stream(False)
+        self._published_at = step
+        self._checked = False
+        self.tracker.events.subscribers += [self._relay.see, self._notice_parquet]
+
+    def start(self) -> None:
+        for key in self.tracker.host.functions("wrap_batches"):
+            raise ConfigError(
+                f"{key} changes the batches, which a trainer's callback only sees once the "
+                "trainer has fetched them. Use it in a loop of your own, with monitor.batches()"
+            )
+        self.monitor.__enter__()
+
+    def stop(self, error: BaseException | None) -> None:
+        try:
+            with self.undo:
+                self.monitor.__exit__(None, error, None)
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            if isinstance(error, NonFiniteError) and error.finding.rank != self.tracker.events.rank:
+                self._relay.add(error.finding)
+            # After an error the other ranks may never answer.
+            self._send(statistics=True, together=error is None)
+
+    # Checkpoints
+
+    def resume(self, states: Sequence[State | None], checkpoint: str) -> None:
+        """Take this rank's from the saved state of each rank. The step stays the trainer's."""
+        tracker, rank = self.tracker, self.tracker.events.rank
+        state = states[rank] if rank < len(states) else None
+        if state is None and states and (state := states[0]) is not None:
+            message = f"{checkpoint} has no state of opwatch for rank {rank}, which takes rank 0's"
+            tracker.warn_once("state_missing", message)
+        if state is not None:
+            self.load(state)
+        saved = {} if state is None else state["plugins"]
+        if fresh := [key for key in self.monitor.state_dict()["plugins"] if key not in saved]:
+            tracker.warn_once(
+                "state_missing",
+                f"{checkpoint} has no state of {', '.join(fresh)}: it was saved without "
+                f"OpwatchCallback or with another config. From step {tracker.index} they start "
+                "afresh, so the run may differ from an uninterrupted one",
+            )
+
+    def load(self, state: State) -> None:
+        is_state = isinstance(state, Mapping)  # if not, the monitor says so
+        self.monitor.load_state_dict({**state, "step": self.tracker.index} if is_state else state)
+
+    # Batches and steps
+
+    def train_on(self, data: Any, step: int, advice: str) -> None:
+        """`advice` says how to get a key into the batches, should the config name one in vain."""
+        batch = Batch(data, self.tracker.layout)
+        if not self._checked:
+            for setting, key in self._missing(batch).items():
+                keys = ", ".join(map(repr, batch.fields)) or "none"
+                raise ConfigError(
+                    f"{setting} is {key!r}, which is not in the trainer's batches (their keys: "
+                    f"{keys}). {advice}"
+                )
+            self._checked = True
+        self.tracker.catch_up(step)
+        self.tracker.feed.push(batch, self._training)
+
+    def evaluate_on(self, data: Any) -> None:
+        """An evaluation set need not have ids."""
+        batch = Batch(data, self.tracker.layout)
+        self._evaluation = Stream(False)
+        self.tracker.feed.push(
+            batch.anonymous() if self._missing(batch) else batch, self._evaluation
+        )
+
+    def end_evaluation(self) -> None:
+        self._evaluation.closed = self._evaluation.exhausted = True
+
+    def reached(self, step: int, log_every: int) -> None:
+        """The trainer has counted `step` updates, on every rank. 0 means it logs at no step."""
+        self.tracker.catch_up(step)
+        if log_every and step // log_every > self._published_at // log_every:
+            self._published_at = step
+            self.publish()
+        elif self._relay.has_alerts and self.tracker.events.world_size == 1:
+            self._send(statistics=False, together=False)
+
+    def publish(self) -> None:
+        """Every rank must call this, since a finding is logged by its own rank alone."""
+        self._send(statistics=True, together=True)
+
+    def _send(self, statistics: bool, together: bool) -> None:
+        with self.tracker.bus.paused():
+            entries = self._relay.take(statistics, self.tracker.ranks.share if together else None)
+            for step, entry in entries.items() if self.tracker.events.rank == 0 else ():
+                self._publish(step, entry)
+
+    def _missing(self, batch: Batch) -> dict[str, str]:
+        named = {"sample_id": batch.layout.sample_id, "sample_content": batch.layout.sample_content}
+        return {setting: key for setting, key in named.items() if key and key not in batch.fields}
+
+    def _notice_parquet(self, event: Event) -> None:
+        if event.name == "tensor_stats_files":
+            self.tracker.warn_once(
+                "stats_not_relayed",
+                f"{event.plugin} writes Parquet, so its statistics do not reach the trainer's "
+                "loggers. To have them there, select fewer tensors or set `format: events`",
+            )
+
+
+def refuse_second_monitor() -> None:
+    if monitors._attached:
+        raise ConfigError(
+            "OpwatchCallback starts a monitor of its own, and one is already watching this "
+            "process. Start the script with python instead of `opwatch run`, and outside any "
+            "`with Monitor(...)`; or remove the callback"
+        )
+
+
+def saved_state(monitor: Monitor) -> State:
+    """On the host, so that any rank and any machine can load it."""
+    state: State = map_tensors(monitor.state_dict(), lambda _, tensor: tensor.cpu())
+    return state

@@ -1,0 +1,202 @@
+"""The callback for Lightning, under either of its names."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from opwatch.config import load_config
+from opwatch.errors import OpwatchError
+from opwatch.integrations._relay import Entry
+from opwatch.integrations._session import Session, State, refuse_second_monitor, saved_state
+from opwatch.integrations._wrapping import wrap
+from opwatch.monitor import Monitor
+from opwatch.steps.passes import RootCall
+from opwatch.steps.tracker import Tracker
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    # Each package's Trainer takes only its own Callback.
+    _names = [n for n in ("lightning.pytorch", "pytorch_lightning") if find_spec(n.split(".")[0])]
+    _bases = tuple(import_module(name).Callback for name in _names or ["lightning.pytorch"])
+    Callback = type("Callback", _bases, {})
+
+__all__ = ["OpwatchCallback"]
+
+_VERSION = 1
+_STEP = "_opwatch_step"
+_ADVICE = "Have the dataset and its collate_fn put it in the batch that training_step is given"
+
+
+class OpwatchCallback(Callback):
+    """Watches each `fit()`. `config` is the path of a YAML file, or a dict."""
+
+    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        #: The monitor of the training in progress, or else of the last one.
+        self.monitor: Monitor | None = None
+        load_config(config)  # a mistake shows now; a spawned rank reads it for itself
+        self._config = config
+        self._session: Session | None = None
+        self._loaded: list[State] | None = None  # by rank, from a checkpoint
+        self._distributed = False
+        self._shows_training = self._shows_validation = True  # the steps are given batches
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For the strategies that spawn, and for copies of a module that holds its trainer."""
+        return vars(self) | {"monitor": None, "_session": None}
+
+    # Checkpoints
+
+    @property
+    def state_key(self) -> str:
+        return "opwatch"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning asks every rank, and saves the answer of rank 0."""
+        if self._loaded is not None or self.monitor is None:
+            return {"version": _VERSION, "ranks": self._loaded} if self._loaded else {}
+        states = [saved_state(self.monitor)]
+        if self._distributed and dist.is_initialized():
+            mine, states = states[0], states * dist.get_world_size()
+            with self.monitor._tracker.bus.paused():
+                dist.all_gather_object(states, mine)
+        return {"version": _VERSION, "ranks": states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["version"] > _VERSION:
+            raise OpwatchError(
+                f"the checkpoint holds opwatch's state in version {state_dict['version']}, and "
+                f"this opwatch reads up to {_VERSION}; upgrade it"
+            )
+        self._loaded = state_dict["ranks"]
+
+    # Training
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            refuse_second_monitor()
+            self._loaded = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        refuse_second_monitor()  # there may be two callbacks
+        step, earlier = trainer.global_step, self.monitor
+        config = load_config(self._config)
+        session = Session(config, trainer.model, trainer.optimizers, step, partial(_log, trainer))
+        session.start()
+        self._session, self.monitor = session, session.monitor
+        self._distributed = trainer.world_size > 1
+        self._shows_training = _takes_batches(pl_module.training_step)
+        self._shows_validation = _takes_batches(pl_module.validation_step)
+        strategy, tracker = trainer.strategy, session.tracker
+        session.undo.callback(wrap(strategy, "_forward_redirection", partial(_redirect, tracker)))
+        if tracker.records and pl_module.automatic_optimization and self._shows_training:
+            recorded = partial(_record_step, tracker, strategy)
+            session.undo.callback(wrap(strategy, "training_step", recorded))
+        loaded, self._loaded = self._loaded, None
+        if trainer.ckpt_path is not None:
+            session.resume(loaded or [], str(trainer.ckpt_path))
+        elif step and earlier is not None:  # the same trainer goes on
+            session.load(earlier.state_dict())
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._session is None:
+            return
+        if self._shows_training:
+            self._session.train_on(batch, trainer.global_step, _ADVICE)
+        else:
+            advice = "A training_step that takes dataloader_iter shows its batches to no callback"
+            self._session.train_on(None, trainer.global_step, advice)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.reached(trainer.global_step, trainer.log_every_n_steps)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._session is not None:
+            self._session.evaluate_on(batch if self._shows_validation else None)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.end_evaluation()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stop(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stop(exception)
+
+    def _stop(self, error: BaseException | None) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop(error)
+
+
+def _takes_batches(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" not in inspect.signature(step).parameters
+
+
+def _redirect(
+    tracker: Tracker, redirect: Any, wrapper: Any, module: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Under DDP, Lightning passes a step off as `forward`. Show only the calls inside it."""
+    calls, method = tracker.calls, getattr(module, name)
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        delattr(module, _STEP)
+        calls.idle = was_idle
+        return method(*args, **kwargs)
+
+    setattr(module, _STEP, step)
+    was_idle, calls.idle = calls.idle, True
+    try:
+        return redirect(wrapper, module, _STEP, *args, **kwargs)
+    finally:
+        calls.idle = was_idle
+        vars(module).pop(_STEP, None)
+
+
+def _record_step(
+    tracker: Tracker, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Lets a rerun cover `training_step`, which joins the modules and computes the loss."""
+    with tracker.bus.paused():
+        call = RootCall(strategy.lightning_module, (args, kwargs), partial(_step_again, strategy))
+    output = original(*args, **kwargs)
+    with tracker.bus.paused():
+        tracker.record_whole(call, _loss_of(output))
+    return output
+
+
+def _step_again(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    module = strategy.lightning_module
+    log_again = wrap(module, "log", lambda *args, **kwargs: None)
+    try:
+        with strategy.precision_plugin.train_step_context():
+            return _loss_of(module.training_step(*args, **kwargs))
+    finally:
+        log_again()
+
+
+def _loss_of(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def _log(trainer: Any, step: int, entry: Entry) -> None:
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(entry.scalars), step)
+        for tag, text in entry.texts.items():
+            if add_text := getattr(getattr(logger, "experiment", None), "add_text", None):
+                add_text(tag, text, step)
+        logger.save()

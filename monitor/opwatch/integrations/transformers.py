@@ -1,0 +1,203 @@
+"""The callback for Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-untyped]
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from opwatch.config import load_config
+from opwatch.errors import ConfigError, OpwatchError
+from opwatch.integrations._columns import Carrier, unload
+from opwatch.integrations._relay import Entry
+from opwatch.integrations._session import Session, State, refuse_second_monitor, saved_state
+from opwatch.integrations._wrapping import wrap
+from opwatch.monitor import Monitor
+
+__all__ = ["OpwatchCallback"]
+
+_STATE_FILE = "opwatch-{rank:03d}.pt"
+_ADVICE = (
+    "Give each sample of the dataset that column, or have the collator add it. A Trainer that "
+    "builds its own DataLoader also needs remove_unused_columns=False and a collator that keeps it"
+)
+
+
+class OpwatchCallback(TrainerCallback):
+    """Watches each `train()`. `config` is the path of a YAML file, or a dict.
+
+    Pass it in `Trainer(callbacks=[...])`. For `trainer.add_callback()`, also give it `trainer`.
+    """
+
+    def __init__(
+        self, config: str | os.PathLike[str] | Mapping[str, Any], trainer: Trainer | None = None
+    ) -> None:
+        #: The monitor of the training in progress, or else of the last one.
+        self.monitor: Monitor | None = None
+        self._config = load_config(config)
+        self._trainer: Any = None  # while it trains
+        self._session: Session | None = None
+        self._resumed_from: str | None = None
+        if trainer is not None:
+            self._bind(trainer)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        frame = inspect.currentframe()  # no event names the trainer
+        while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+            frame = frame.f_back
+        if frame is not None:
+            self._bind(frame.f_locals["self"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if trainer is None:
+            raise ConfigError(
+                "OpwatchCallback needs its trainer: pass it in Trainer(callbacks=[...]), or call "
+                "trainer.add_callback(OpwatchCallback(config, trainer))"
+            )
+        session = Session(
+            self._config, trainer.model_wrapped, [trainer.optimizer], state.global_step, self._log
+        )
+        session.start()
+        self._session, self.monitor = session, session.monitor
+        session.undo.callback(wrap(trainer, "training_step", self._training_step))
+        session.undo.callback(wrap(trainer, "_save_checkpoint", self._save_checkpoint))
+        if self._resumed_from is not None:
+            session.resume(_read(self._resumed_from, args.process_index), self._resumed_from)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            log_every = int(state.logging_steps) if args.logging_strategy == "steps" else 0
+            self._session.reached(state.global_step, log_every)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None and args.logging_strategy == "epoch":
+            self._session.publish()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session and args.load_best_model_at_end and state.best_model_checkpoint:
+            # An export must not pair the best weights with the last step's observers.
+            best = state.best_model_checkpoint
+            self._session.resume(_read(best, args.process_index), best)
+        self._stop(None)
+
+    def _bind(self, trainer: Trainer) -> None:
+        """Callbacks hear of neither exceptions, batches nor the checkpoint that is resumed."""
+
+        def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self not in trainer.callback_handler.callbacks:
+                return original(*args, **kwargs)
+            return self._train(trainer, original, args, kwargs)
+
+        wrap(trainer, "_inner_training_loop", train)
+        # For good: Trainer may keep an evaluation loader, whose batches still carry ids.
+        wrap(trainer, "prediction_step", self._prediction_step)
+
+    def _train(self, trainer: Any, loop: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._trainer is trainer:  # it was bound twice
+            return loop(*args, **kwargs)
+        refuse_second_monitor()
+        # First, so that the last entries go out before the loggers close.
+        trainer.callback_handler.callbacks.sort(key=lambda callback: callback is not self)
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "_trainer", None)
+            undo.push(lambda kind, error, traceback: self._stop(error))
+            self._trainer, self._resumed_from = trainer, kwargs.get("resume_from_checkpoint")
+            if self._config.sample_id or self._config.sample_content:
+                undo.callback(wrap(trainer, "get_train_dataloader", self._loader_with_ids))
+                undo.callback(wrap(trainer, "get_eval_dataloader", self._loader_with_ids))
+            return loop(*args, **kwargs)
+
+    def _stop(self, error: BaseException | None) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop(error)
+
+    def _loader_with_ids(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer, keys = self._trainer, (self._config.sample_id, self._config.sample_content)
+        hidden: set[str] = set()
+        if trainer.args.remove_unused_columns:
+            trainer._set_signature_columns_if_needed()
+            columns = {name for key in keys if key for name in (key, key.partition(".")[0])}
+            hidden = columns - set(trainer._signature_columns)
+        collator, kept = trainer.data_collator, trainer._signature_columns
+        carrier = trainer.data_collator = Carrier(collator, *keys, hidden)
+        if hidden:
+            trainer._signature_columns = [*kept, *sorted(hidden)]
+        try:
+            loader = original(*args, **kwargs)
+        finally:
+            trainer.data_collator, trainer._signature_columns = collator, kept
+        carrier.dispatched = issubclass(type(loader), DataLoaderDispatcher)
+        return loader
+
+    def _training_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        assert self._session is not None
+        self._session.train_on(unload(inputs), self._trainer.state.global_step, _ADVICE)
+        return original(model, inputs, *args, **kwargs)
+
+    def _prediction_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        session, batch = self._session, unload(inputs)
+        if session is None:
+            return original(model, inputs, *args, **kwargs)
+        session.evaluate_on(batch)
+        try:
+            return original(model, inputs, *args, **kwargs)
+        finally:
+            session.end_evaluation()
+
+    def _save_checkpoint(
+        self, original: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Before Trainer's own files: `on_save` comes after it has deleted older checkpoints."""
+        assert self.monitor is not None
+        trainer = self._trainer
+        name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+        folder = Path(trainer._get_output_dir(trial), name)
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / _STATE_FILE.format(rank=trainer.args.process_index)
+        torch.save(saved_state(self.monitor), path)
+        return original(model, trial, *args, **kwargs)
+
+    def _log(self, step: int, entry: Entry) -> None:
+        """Not through `trainer.log`, which would fill the console and every checkpoint."""
+        trainer = self._trainer
+        state = copy.copy(trainer.state)
+        state.global_step = step + 1  # where Trainer logs that step's loss
+        handler = copy.copy(trainer.callback_handler)
+        handler.callbacks = [each for each in handler.callbacks if not _is_console(each)]
+        logs = {**entry.scalars, **entry.texts}
+        handler.on_log(trainer.args, state, copy.copy(trainer.control), logs)
+
+
+def _is_console(callback: TrainerCallback) -> bool:
+    in_notebook = type(callback).__name__ == "NotebookProgressCallback"
+    return in_notebook or isinstance(callback, PrinterCallback | ProgressCallback)
+
+
+def _read(checkpoint: str, rank: int) -> list[State | None]:
+    """The states of the ranks up to `rank`. Only its own is read, and rank 0's."""
+    states: list[State | None] = [None] * (rank + 1)
+    for each in {0, rank}:
+        if (path := Path(checkpoint, _STATE_FILE.format(rank=each))).exists():
+            try:
+                states[each] = torch.load(path, map_location="cpu", weights_only=True)
+            except Exception as error:  # torch raises many kinds for a damaged file
+                raise OpwatchError(
+                    f"cannot read {path}. Resume from another checkpoint, or delete the file to "
+                    f"start the plugins afresh ({type(error).__name__}: {error})"
+                ) from error
+    return states

@@ -1,0 +1,94 @@
+"""One small model, data set and config for the tests of every trainer."""
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from dump_support import rows
+from support import read_events
+
+QUANTIZED = {
+    "every_steps": 1,
+    "rules": [{"select": "input:head", "bits": 4, "observer": "moving_average_abs_max"}],
+}
+DUMPED = {"fields": {"x": "batch:x"}}
+
+
+class Net(nn.Module):
+    """It takes no argument but its own. A first feature below -50 makes a NaN in `squash`."""
+
+    class Squash(nn.Module):
+        def forward(self, x):
+            return (x + 50).log() - 4
+
+    def __init__(self, dropout=0.2):
+        super().__init__()
+        torch.manual_seed(0)
+        self.squash, self.body, self.head = self.Squash(), nn.Linear(4, 8), nn.Linear(8, 1)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x, labels):
+        hidden = self.dropout(self.body(40 * self.squash(x)))
+        return {"loss": (self.head(hidden)[:, 0] - labels).square().mean()}
+
+
+class Samples(Dataset):
+    """Sample n has the id `doc-n`, and n / 8 as its last feature."""
+
+    def __init__(self, count=16, bad=(), without=()):
+        self.count, self.bad, self.without = count, bad, without
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, n):
+        if n >= self.count:
+            raise IndexError(n)
+        x = torch.tensor([-99 if n in self.bad else n % 3, n % 5, -(n % 7), n / 8])
+        sample = {"id": f"doc-{n}", "text": f"é {n}", "x": x, "labels": torch.tensor(n % 4 / 2)}
+        return {key: value for key, value in sample.items() if key not in self.without}
+
+
+def config(run_dir="run", **plugins):
+    return {"run_dir": run_dir, "sample_id": "id", "plugins": plugins}
+
+
+def steps(run_dir="run", attempt=0):
+    return [e["step"] for e in read_events(run_dir, "step") if e["attempt"] == attempt]
+
+
+def warnings(run_dir="run"):
+    return [e["event"] for e in read_events(run_dir) if e["level"] == "warning"]
+
+
+def dumped(run_dir="run", training=True):
+    """Each step's samples by number, once each id is shown to be that of its values."""
+    found = {}
+    for row in rows(f"{run_dir}/dump"):
+        if row["training"] == training:
+            number = round(row["x"][-1] * 8)
+            assert row["id"] == f"doc-{number}"
+            found.setdefault(row["step"], []).append(number)
+    return found
+
+
+def observers(monitor):
+    return monitor.state_dict()["plugins"]["fake_quant"]["states"].tolist()
+
+
+def is_detached():
+    from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+    return nn.Module.__call__ is nn.Module._wrapped_call_impl and not _get_current_dispatch_mode()
+
+
+def board(folder):
+    """What TensorBoard would show: tag -> step -> number or text."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder)).Reload()
+    shown = {t: {e.step: e.value for e in events.Scalars(t)} for t in events.Tags()["scalars"]}
+    for tag in events.Tags()["tensors"]:
+        texts = {e.step: e.tensor_proto.string_val[0].decode() for e in events.Tensors(tag)}
+        shown[tag.removesuffix("/text_summary")] = texts
+    return shown
