@@ -79,7 +79,7 @@ class Feed:
             for on_hand_over in tracker.host.functions("on_hand_over").values():
                 on_hand_over(batch=batch)
         tracker.pairing.add(handed)
-        tracker.use(tracker.pairing.take_unused(stream), handed.evaluation)
+        tracker.intake.use(tracker.pairing.take_unused(stream), handed.evaluation)
 
     def learn_from(self, handed: list[Handed]) -> None:
         """A step is over, so its batches show whether the loop overwrites them."""
@@ -114,7 +114,7 @@ class Feed:
     def _next(self, batches: Iterator[Batch], stream: Stream) -> Handed | None:
         tracker, on_our_thread = self._tracker, self._on_our_thread()
         if on_our_thread:
-            tracker.batch_wanted(stream)
+            tracker.intake.batch_wanted(stream)
         asked_at = time.perf_counter()
         with self._out_of_sight():
             if stream.again:
@@ -134,7 +134,7 @@ class Feed:
         else:
             tracker.pairing.add(handed)
         if on_our_thread:
-            tracker.batch_handed(stream)
+            tracker.intake.batch_handed(stream)
         return handed
 
     def _on_our_thread(self) -> bool:

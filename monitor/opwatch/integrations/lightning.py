@@ -175,7 +175,7 @@ def _record_step(
         call = RootCall(strategy.lightning_module, (args, kwargs), partial(_step_again, strategy))
     output = original(*args, **kwargs)
     with tracker.bus.paused():
-        tracker.record_whole(call, _loss_of(output))
+        tracker.forwards.record_whole(call, _loss_of(output))
     return output
 
 

@@ -141,6 +141,13 @@ class Pass:
             self._reading = Reading(self.unscaled_loss())
 
 
+def batch_size(batch: Batch | None, arguments: Arguments | None) -> int | None:
+    if batch is not None and batch.size is not None:
+        return batch.size
+    sized = (t for _, t in tensors_in(arguments) if not t.is_nested and t.dim())
+    return next((tensor.shape[0] for tensor in sized), None)
+
+
 def _local(root: Tensor) -> Tensor | None:
     stored = _torch.stored_values(root)
     return None if stored is None else stored.detach()

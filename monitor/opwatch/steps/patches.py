@@ -110,14 +110,14 @@ class Patches:
             node = roots[0].grad_fn
             if node is not None and since is not None and _torch.node_number(node) >= since:
                 self._tracker.current_pass.loss_follows_scale = True
-        self._tracker.before_backward(roots, scale, factor)
+        self._tracker.backwards.before_backward(roots, scale, factor)
         del roots, given
         locator.in_backward = True
         try:
             value = original(tensors, *args, **kwargs)
         finally:
             locator.in_backward = False
-        self._tracker.after_backward()
+        self._tracker.backwards.after_backward()
         return value
 
     def _scale(self, original: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -139,7 +139,7 @@ class Patches:
         return result
 
     def _zero_grad(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
-        self._tracker.gradients_zeroed(owner)
+        self._tracker.backwards.gradients_zeroed(owner)
         original(owner, *args, **kwargs)
 
 

@@ -111,7 +111,7 @@ class Step:
 
     @property
     def can_replay(self) -> bool:
-        return self._tracker.can_replay(self)
+        return self._tracker.replays.possible(self)
 
     def replay(self, otherwise: Callable[[], None] | None = None) -> bool:
         """Withhold the update, rewind, and have `batches()` hand the step's batches over again.

@@ -1,39 +1,39 @@
-"""Turns what the loop does (fetch, call, backward, step) into steps, and tells the plugins."""
+"""The state of a watched run, and where its steps begin and end.
+
+Intake, Forwards, Backwards and Updates follow what the loop does: fetch, call, backward, step.
+"""
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from opwatch import _torch
 from opwatch.batches.batch import Batch, Layout
 from opwatch.batches.feed import Feed
-from opwatch.batches.pairing import MAX_WAITING, Pairing
-from opwatch.batches.stream import Handed, Stream
-from opwatch.bus.calls import Arguments, Calls
+from opwatch.batches.pairing import Pairing
+from opwatch.batches.stream import Handed
+from opwatch.bus.calls import Calls
 from opwatch.bus.dispatch import Bus, Listener
-from opwatch.bus.models import Models, unwrap
-from opwatch.errors import OpwatchError
+from opwatch.bus.models import Models
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.host import Host
-from opwatch.steps.evaluation import is_evaluation
+from opwatch.steps.backwards import Backwards
+from opwatch.steps.forwards import Forwards
+from opwatch.steps.intake import Intake
 from opwatch.steps.optimizers import Optimizers
-from opwatch.steps.passes import Pass, RootCall
+from opwatch.steps.passes import Pass
 from opwatch.steps.ranks import Ranks
+from opwatch.steps.replays import Replays
 from opwatch.steps.rerun import Rerunner
 from opwatch.steps.rewind import Snapshot, rewind_random
 from opwatch.steps.step import Step
 from opwatch.steps.updates import Updates
-from opwatch.structure import tensors_in
 from opwatch.taps.taps import Taps
 
 # If the random numbers themselves cause a fault, giving them back would repeat it for ever.
@@ -55,7 +55,9 @@ class Tracker:
         self.budget, self.events, self.data_group = budget, events, data_group
         self.log = events.logger(None)
         self.host = Host()
-        self.calls = Calls(models, self)
+        self.intake, self.replays = Intake(self), Replays(self)
+        self.forwards, self.backwards = Forwards(self), Backwards(self)
+        self.calls = Calls(models, self.forwards)
         self.bus = Bus(self.calls)
         self.taps = Taps(self)
         self.feed = Feed(self)
@@ -77,12 +79,8 @@ class Tracker:
         self.is_rerun = self.ran_compiled = False
 
         self._listening: list[Listener] = []
-        self._replay: tuple[Stream, Callable[[], None] | None] | None = None
-        self._calls_hidden = False  # the last batch was learned from with no model call seen
-        self._had_backward = False
-        self._reuses_batches = False  # the loop takes several steps on one batch
-        self._known_models = self._skips_in_a_row = self.steps_ended = 0
-        self._ended_at = 0.0
+        self.known_models = self._skips_in_a_row = self.steps_ended = 0
+        self.ended_at = 0.0
         self._warned: set[str] = set()
 
     @property
@@ -106,8 +104,6 @@ class Tracker:
         self.updates.close()
         self.taps.close()
         self.bus.configure((), module_values=False)
-
-    # Steps
 
     def go_to(self, index: int) -> None:
         self.index = index
@@ -137,10 +133,10 @@ class Tracker:
         if self.step is not None and self.step._abandoned:
             self.end()
         if self.step is None:
-            self.step = Step(self, self.index, replaying=self._replay is not None)
+            self.step = Step(self, self.index, replaying=self.replays.pending is not None)
             with self.bus.paused():
                 if self.rewinds and not self.snapshot.taken:
-                    self._take_snapshot()
+                    self.take_snapshot()
                 self.host.hook.on_step_begin(step=self.step)
         return self.step
 
@@ -149,7 +145,7 @@ class Tracker:
         if step is None:
             return
         if step._rewinding:
-            self._rewind(step)
+            self.replays.rewind(step)
             return
         undo = step._undo and self.snapshot.taken
         self.events.muted.clear()
@@ -168,18 +164,18 @@ class Tracker:
             self.optimizers.step_ended(step._stepped)
             self.bus.locator.next_step()
             self.snapshot.taken = False
-            self.step = self._replay = None
+            self.step = self.replays.pending = None
             self.current_pass = Pass(self.current_pass.size)
             self.index += 1
             self.steps_ended += 1
-            self._ended_at = time.perf_counter()
+            self.ended_at = time.perf_counter()
             self.plan()
 
     def finish(self) -> None:
         """The monitor is leaving without an error."""
-        self._give_up_replay()
+        self.replays.give_up()
         for stream in self.pairing.streams:
-            self._use_unused(stream, keep=0)
+            self.intake.use_unused(stream, keep=0)
         step = self.step
         if step is not None and (step._stepped or step._abandoned or not self.optimizers.any_found):
             self.end()
@@ -202,52 +198,12 @@ class Tracker:
         loss = sum(losses) if losses else None
         self.log.info("step", duration_s=duration, loss=loss, skipped=step.skipped)
 
-    def _take_snapshot(self) -> None:
+    def take_snapshot(self) -> None:
         self.snapshot.take()
-        self._known_models = self.models.generation
+        self.known_models = self.models.generation
 
     def _wanting_ops(self) -> list[Listener]:
         return [each for each in self.listeners if each.when is None or each.when(self.index)]
-
-    # Rewinding
-
-    def can_replay(self, step: Step) -> bool:
-        streams = {handed.stream for handed in step._handed}
-        return (
-            len(streams) == 1
-            and not any(stream.closed or stream.waiting or stream.uncertain for stream in streams)
-            and all(handed.can_repeat for handed in step._handed)
-            and all(each.batch is not None for each in step.passes)
-            and step._regular
-            and not self._reuses_batches
-            and not (len(step._handed) > 1 and _accelerate_is_at_end())
-            and self.snapshot.taken
-            and not (step.replaying or step._applied or step._updates_in_backward)
-        )
-
-    def _rewind(self, step: Step) -> None:
-        stream = step._handed[0].stream
-        with self.bus.paused():
-            self.snapshot.restore_buffers()
-            self.snapshot.restore_plugins()
-        stream.again.extend(step._handed)
-        self._replay = stream, step._otherwise
-        self.events.muted.update(self.host.plugins)
-        self.step = None
-        self.current_pass = Pass(self.current_pass.size)
-        self.plan()
-
-    def _give_up_replay(self) -> None:
-        """The loop went on, or left, without finishing the step that it was to run again."""
-        if self.step is not None and self.step._rewinding:
-            self.end()
-        if self._replay is not None and not (self.step and self.step._stepped):
-            (stream, otherwise), self._replay = self._replay, None
-            stream.again.clear()
-            self.events.muted.clear()
-            if otherwise is not None:
-                with self.bus.paused():
-                    otherwise()
 
     @contextmanager
     def rerunning(self) -> Iterator[None]:
@@ -260,259 +216,9 @@ class Tracker:
         finally:
             locator.updating, self.is_rerun = updating, False
 
-    # Batches
-
-    def batch_wanted(self, stream: Stream) -> None:
-        self.updates.forget_failed()
-        step = self.step
-        if step is None or stream.training is False:
-            return
-        ours = bool(step._handed) and step._handed[-1].stream is stream
-        if ours and (step._rewinding or not (self.optimizers.found() or stream.waiting)):
-            self.end()
-
-    def batch_handed(self, stream: Stream) -> None:
-        """`stream` has handed a batch over, or has run out."""
-        if stream.exhausted:
-            if not stream.waiting and stream.learned and self.step and self.step._stepped:
-                self.end()
-        elif self._calls_hidden or not (self.models.in_use or self.models.all()):
-            self.use(self.pairing.take_unused(stream), evaluation=stream.training is False)
-        else:
-            self._use_unused(stream, keep=MAX_WAITING if stream.used else MAX_WAITING // 8)
-            if self.rewinds and self.step is None and not self.steps_ended:
-                with self.bus.paused():  # the first forward may run unseen, inside compiled code
-                    self._take_snapshot()
-
-    def _use_unused(self, stream: Stream, keep: int) -> None:
-        """Batches that no model is called for still become current, in their order."""
-        while len(stream.waiting) > keep:
-            if stream.used:
-                stream.waiting.popleft()
-            else:
-                evaluation = stream.training is False or bool(self.optimizers.found())
-                self.use(self.pairing.take_unused(stream), evaluation)
-
-    def use(self, handed: Handed | None, evaluation: bool) -> None:
-        """Make `handed` the current batch."""
-        is_new = handed is not None and not handed.announced
-        self.training = not evaluation
-        if not evaluation:
-            if is_new:
-                self._leave_batch()
-            if self._replay and self.step is None and not (is_new and self._is_repeat(handed)):
-                self._give_up_replay()
-        self.handed = handed
-        step = None if evaluation else self.begin()
-        if handed is None:
-            return
-        if step is not None and (is_new or not step._handed):
-            if not step._handed and handed.asked_at > self._ended_at:
-                step._began = handed.asked_at
-            step._regular &= is_new
-            step._handed.append(handed)
-        if is_new:
-            handed.announced = True
-            with self.bus.paused():
-                self.host.hook.on_batch(batch=handed.batch)
-                self.taps.on_batch(handed.batch)
-
-    def _is_repeat(self, handed: Handed | None) -> bool:
-        return handed is not None and self._replay is not None and handed.stream is self._replay[0]
-
-    def _leave_batch(self) -> None:
-        """The next training batch is coming: close what the last one left open."""
-        step = self.step
-        if step is None:
-            return
-        self._notice_cleared_gradients(step)
-        if step._stepped or not self.optimizers.found():
-            self.end()
-        elif step.passes and all(each.dropped for each in step.passes):
-            step._abandoned = True
-        elif step._handed and not step._handed[-1].learned:
-            # It was an evaluation with gradients on, or the loop gave up on it.
-            step._regular &= not step._handed.pop().stream.learned
-            self.current_pass.release_graph()
-            step._without_backward.append(self.current_pass)
-            self.current_pass = Pass(self.current_pass.size)
-
     def _warn_of_pairing(self) -> None:
         self.warn_once(
             "uncertain_batch",
             "cannot tell which batch the model works on: the loop passes over batches or draws on "
             "several loaders. Sample ids are withheld while that lasts",
         )
-
-    # Model calls
-
-    def before_root(self, module: nn.Module, arguments: Arguments) -> RootCall | Pass | None:
-        if self.is_rerun:
-            return None
-        self.updates.forget_failed()
-        self._calls_hidden = False
-        with self.bus.paused():
-            self._inspect_callers()
-            evaluation = is_evaluation(module, self.pairing.front(), self.optimizers)
-            handed = self.pairing.for_call(id(module), arguments, evaluation)
-        learned = self.step is not None and bool(self.step.passes)
-        if learned and handed is None and not (evaluation or self.optimizers.found()):
-            self.end()  # with neither batches nor an optimizer, each pass is a step
-        self.use(handed, evaluation)
-        with self.bus.paused():
-            if evaluation:
-                self.taps.evaluation_call()
-                interrupted, self.current_pass = self.current_pass, Pass(None)
-                self._join_pass(arguments)
-                return interrupted
-            if self.snapshot.taken and self._known_models != self.models.generation:
-                self.snapshot.extend()
-                self._known_models = self.models.generation
-            self._join_pass(arguments)
-            return self.current_pass.record(module, arguments) if self.records else None
-
-    def after_root(self, token: RootCall | Pass | None, output: Any) -> None:
-        if token is None:
-            return
-        with self.bus.paused():
-            if isinstance(token, RootCall):
-                token.returned(output)
-                if self._is_inference():
-                    self._show_evaluation(output)
-                return
-            try:
-                self._show_evaluation(output)
-            finally:
-                self.current_pass = token
-
-    def record_whole(self, call: RootCall, loss: Any) -> None:
-        """`call` held the model calls of this pass and computed its loss, so a rerun repeats it."""
-        call.returned(loss)
-        self._join_pass(call.arguments or ((), {}))
-        self.current_pass.release_graph()
-        self.current_pass.calls, self.current_pass.call_count = [call], 1
-
-    def _show_evaluation(self, output: Any) -> None:
-        if self.host.functions("on_evaluation"):
-            self.host.hook.on_evaluation(outputs=[t for _, t in tensors_in(output)])
-
-    def _is_inference(self) -> bool:
-        """In a run that has never trained, each batch is a step, but its output is all there is."""
-        recording = torch.is_grad_enabled() or _torch.in_custom_function()
-        return not (recording or self.optimizers.any_found or self._had_backward)
-
-    def _join_pass(self, arguments: Arguments) -> None:
-        current = self.current_pass
-        if not current.call_count or current.batch is not self.batch:
-            current.batch = self.batch
-            current.size = _size(current.batch, arguments)
-        current.call_count += 1
-
-    def _inspect_callers(self) -> None:
-        frame: Any = sys._getframe(1)
-        self.ran_compiled |= self.models.compiled
-        while frame is not None and self.steps_ended < 3:
-            self.ran_compiled |= _torch.is_compile_wrapper(frame)
-            if frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining"):
-                raise OpwatchError("opwatch does not support torch.distributed.pipelining")
-            frame = frame.f_back
-        if self.ran_compiled and self.calls.detailed:
-            self.warn_once(
-                "compiled_runs_eagerly",
-                "compiled code runs eagerly in the steps where a plugin needs its ops or modules",
-            )
-
-    # Backward
-
-    def before_backward(
-        self, roots: Sequence[Tensor], scale: Tensor | None, factor: Tensor | None
-    ) -> None:
-        self.updates.forget_failed()
-        if not self.current_pass.call_count:
-            self._use_without_call()
-        self.training = self._had_backward = True
-        step, current = self.begin(), self.current_pass
-        if scale is not None:
-            step.loss_scale = scale
-        self._notice_cleared_gradients(step)
-        if not step.passes and self.handed is not None and self.handed.learned:
-            self._reuses_batches = True
-        step.passes.append(current)
-        step._zeroed.clear()
-        self.mark_learned()
-        with self.bus.paused():
-            current.take_loss(roots, factor)
-            self.taps.on_loss(current)
-
-    def _use_without_call(self) -> None:
-        """A backward or an update with no model call of its own."""
-        handed = self.handed
-        unseen = not (self.step and (self.step.passes or self.step._stepped))
-        if handed is None or handed.evaluation or (handed.learned and unseen):
-            with self.bus.paused():
-                handed = self.pairing.for_call(None, None, evaluation=False)
-        if handed is not None and not handed.callers:
-            self._calls_hidden = True
-            self.ran_compiled |= self.models.in_use and not self.calls.detailed
-        self.use(handed, evaluation=False)
-        self.current_pass.batch = self.batch
-        self.current_pass.size = _size(self.batch, None) or self.current_pass.size
-
-    def before_update(self) -> Step:
-        if self.step is None:
-            self._use_without_call()
-        self.training = True
-        self.mark_learned()
-        self.events.muted.clear()
-        return self.begin()
-
-    def mark_learned(self) -> None:
-        for handed in self.step._handed[-1:] if self.step else ():
-            self.pairing.learned_from(handed)
-
-    def after_backward(self) -> None:
-        self.current_pass = Pass(self.current_pass.size)
-        if self.step is not None and self.step._updates_in_backward:
-            self.end()
-        elif self.step is not None and not self.optimizers.found():
-            self.updates.without_optimizer(self.step)
-        elif self.step is not None:
-            self.step._with_gradient = self._parameter_with_gradient()
-
-    def _parameter_with_gradient(self) -> Tensor | None:
-        groups = (group for each in self.optimizers.found() for group in each.param_groups)
-        return next((p for group in groups for p in group["params"] if p.grad is not None), None)
-
-    def _notice_cleared_gradients(self, step: Step) -> None:
-        """Some loops set each `grad` to None instead of calling `zero_grad()`."""
-        cleared = step._with_gradient is not None and step._with_gradient.grad is None
-        if cleared and not step._stepped and self._parameter_with_gradient() is None:
-            for each in step.passes:
-                each.dropped = True
-
-    def gradients_zeroed(self, owner: Optimizer | nn.Module) -> None:
-        if isinstance(owner, Optimizer):
-            whole = self.optimizers.use(owner) and len(self.optimizers.found()) == 1
-        else:
-            whole = [unwrap(model) for model in self.models.all()] == [unwrap(owner)]
-        step = self.step
-        if step is None or step._stepped or _torch.current_node() is not None:
-            return
-        step._zeroed.add(id(owner))
-        found = self.optimizers.found()
-        if whole or (found and step._zeroed.issuperset(map(id, found))):
-            for each in step.passes:
-                each.dropped = True
-
-
-def _accelerate_is_at_end() -> bool:
-    """Once its loader has run out, Accelerate updates after every batch that it is handed."""
-    state = sys.modules.get("accelerate.state")
-    return state is not None and bool(state.GradientState().end_of_dataloader)
-
-
-def _size(batch: Batch | None, arguments: Arguments | None) -> int | None:
-    if batch is not None and batch.size is not None:
-        return batch.size
-    sized = (t for _, t in tensors_in(arguments) if not t.is_nested and t.dim())
-    return next((tensor.shape[0] for tensor in sized), None)

@@ -125,7 +125,7 @@ class Updates:
 
     def _gradients_ready(self, update: Update, refused: bool = False) -> None:
         tracker, optimizer = self._tracker, update.optimizer
-        step = tracker.before_update()
+        step = tracker.backwards.before_update()
         step.optimizer = optimizer
         step._updates_in_backward |= _torch.current_node() is not None
         update.gateable = not (refused or step._updates_in_backward)
