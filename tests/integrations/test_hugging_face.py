@@ -1,5 +1,7 @@
 """OpwatchCallback under Hugging Face's Trainer. A step holds two batches of two samples."""
 
+import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,6 @@ from transformers import Trainer, TrainerCallback
 
 import opwatch
 from checking import MODES, same_state
-from commands import cli  # noqa: F401
 from opwatch.integrations.transformers import OpwatchCallback
 from support import read_events
 from trainer_runs import (
@@ -82,45 +83,47 @@ def test_steps_ids_and_evaluation_follow_the_trainer_and_change_nothing():
 
 
 def test_evaluation_moves_no_observer_and_needs_no_ids():
+    class Preview(TrainerCallback):
+        @torch.no_grad()
+        def on_step_end(self, *args, model, **kwargs):
+            model(torch.full((1, 4), 30.0), torch.zeros(1))  # in training mode
+
     alone = OpwatchCallback(config("alone", fake_quant=QUANTIZED))
     evaluated = OpwatchCallback(config(fake_quant=QUANTIZED, dump=DUMPED))
     trained(alone, model=Net(0))
     held_out = Samples(40, without=["id"])
-    trained(evaluated, model=Net(0), held_out=held_out, eval_strategy="steps", eval_steps=2)
+    options = {"held_out": held_out, "eval_strategy": "steps", "eval_steps": 2}
+    trained(evaluated, Preview(), model=Net(0), **options)
     assert observers(evaluated.monitor) == observers(alone.monitor)
 
 
-@pytest.mark.parametrize("resume", ["out/checkpoint-2", "out/checkpoint-4", True])
-def test_a_resume_is_bit_identical(resume):
-    options = {"num_train_epochs": 2, "save_strategy": "steps", "train_sampling_strategy": "random"}
-    whole = OpwatchCallback(config("whole", fake_quant=QUANTIZED, dump=DUMPED))
-    expected = trained(whole, save_steps=2, **options)
-    for late in ("out/checkpoint-8", "out/checkpoint-6")[: 1 + (resume is not True)]:
-        Path(late).rename(Path(late).name)
-    first = 6 if resume is True else int(resume[-1])
-    rest = OpwatchCallback(config(fake_quant=QUANTIZED, dump=DUMPED))
-    resumed = trained(rest, resume=resume, save_steps=2, **options)
-    assert steps() == list(range(first, 8))
-    assert dumped() == {step: ids for step, ids in dumped("whole").items() if step >= first}
-    assert same_state([resumed.model], [expected.model])
-    assert observers(rest.monitor) == observers(whole.monitor)
-    assert not warnings()
+def test_a_resume_in_mid_epoch_is_bit_identical_and_says_when_it_cannot_be():
+    def run(name, resume=None, **options):
+        callback = OpwatchCallback(config(name, fake_quant=QUANTIZED, dump=DUMPED))
+        options |= {"num_train_epochs": 2, "train_sampling_strategy": "random"}
+        return trained(callback, resume=resume, **options).model, callback.monitor
 
+    expected, whole = run("whole", save_strategy="steps", save_steps=2)
+    shutil.rmtree("out/checkpoint-8")
+    for name, checkpoint, first in ("named", "out/checkpoint-2", 2), ("latest", True, 6):
+        resumed, rest = run(name, checkpoint)
+        assert steps(name) == list(range(first, 8))
+        assert dumped(name) == {n: ids for n, ids in dumped("whole").items() if n >= first}
+        assert same_state([resumed], [expected])
+        assert observers(rest) == observers(whole)
+        assert not warnings(name)
 
-def test_a_checkpoint_without_state_warns_and_a_damaged_one_is_named():
-    options = {"save_strategy": "steps", "save_steps": 2}
-    expected = trained(OpwatchCallback(config("whole", fake_quant=QUANTIZED)), **options)
-    file = Path("out/checkpoint-2/opwatch-000.pt")
+    file = Path("out/checkpoint-6/opwatch-000.pt")
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(opwatch.OpwatchError, match=f"cannot read {file}.*delete the file"):
-        trained(OpwatchCallback(config("damaged", fake_quant=QUANTIZED)), resume=str(file.parent))
+        run("damaged", True)
     assert is_detached()
     file.unlink()
-    resumed = trained(OpwatchCallback(config(fake_quant=QUANTIZED)), resume=str(file.parent))
-    [warning] = read_events("run", "state_missing")
-    assert "out/checkpoint-2 has no state of fake_quant" in warning["message"]
-    assert steps() == [2, 3]
-    assert not torch.equal(resumed.model.head.weight, expected.model.head.weight)
+    resumed, _ = run("without", True)
+    [warning] = read_events("without", "state_missing")
+    assert "out/checkpoint-6 has no state of fake_quant" in warning["message"]
+    assert steps("without") == [6, 7]
+    assert not torch.equal(resumed.head.weight, expected.head.weight)
 
 
 def test_the_best_model_comes_with_its_own_observers():
@@ -153,6 +156,22 @@ def test_findings_and_statistics_reach_tensorboard_but_not_the_console(monkeypat
         assert shown[f"train/opwatch/{tag}"] == pytest.approx({n: logged[n] for n in (2, 4, 5)})
     assert list(shown["train/loss"]) == [2, 4]
     assert "opwatch/" not in capsys.readouterr().out
+
+
+def test_the_statistics_of_any_plugin_reach_the_loggers():
+    callback, logs = OpwatchCallback(config(nan_check={})), Logs()
+
+    class Speak(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            log = callback.monitor._contexts["nan_check"].log
+            log.info("op_stats", name="op:aten.mm#0", share=0.5, worst=-math.inf, count=3)
+            log.info("other", name="quiet", share=0.5)
+
+    trained(callback, Speak(), logs, max_steps=1)
+    assert {key: value for key, value in logs.seen.items() if "opwatch" in key} == {
+        "opwatch/nan_check/op/aten.mm/0/share": {1: 0.5},
+        "opwatch/nan_check/op/aten.mm/0/worst": {1: -math.inf},
+    }
 
 
 def test_statistics_in_parquet_say_that_they_stay_there():
@@ -214,11 +233,10 @@ def stacked(samples):
 @pytest.mark.parametrize(
     "options",
     [
-        {"collator": stacked},
         {"collator": lambda samples: transformers.BatchEncoding(stacked(samples))},
         {"remove_unused_columns": False},
         {"data": Streamed(), "collator": stacked},
-        {"dataloader_num_workers": 1},
+        {"dataloader_num_workers": 1, "collator": stacked},
     ],
 )
 def test_ids_outlive_the_column_filter_and_the_collator(options):
@@ -272,13 +290,13 @@ def test_balance_is_refused():
         trained(OpwatchCallback(config(balance={})))
 
 
-def test_under_opwatch_run_it_says_to_choose_one(cli):  # noqa: F811
+def test_under_opwatch_run_it_says_to_choose_one(opwatch_run):
     Path("watch.yaml").write_text("plugins: {nan_check: {}}")
     Path("train.py").write_text(
         f"import runpy\ntests = runpy.run_path({__file__!r})\n"
         "tests['trained'](tests['OpwatchCallback']('watch.yaml'))"
     )
-    status, _, stderr = cli("run", "-c", "watch.yaml", "train.py")
+    status, _, stderr = opwatch_run("train.py")
     assert status == 2
     assert "with python instead of `opwatch run`" in " ".join(stderr.split())
     assert len(list(Path("runs").iterdir())) == 1

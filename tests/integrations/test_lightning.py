@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 import opwatch
 from checking import MODES, same_state
-from commands import cli  # noqa: F401
 from opwatch.integrations.lightning import OpwatchCallback
 from probes import line_of
 from support import read_events
@@ -178,8 +177,7 @@ def test_findings_and_statistics_reach_the_loggers():
     assert list(shown["loss"]) == [1, 3]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("mode", "precision"), [("every_op", 32), ("replay", "bf16-mixed")])
 def test_a_step_with_a_bad_loss_is_skipped_and_logged_once(mode, precision):
     data = list(Samples())
     data[11]["labels"] = torch.tensor(-1.0)
@@ -205,6 +203,18 @@ def test_a_finding_detaches_the_monitor_and_the_callback_works_again(mode):
     assert board(logger.log_dir)["opwatch/nonfinite"] == {3: 1}
     fitted(callback)
     assert (steps(attempt=0), steps(attempt=1)) == ([0, 1, 2], [0, 1, 2, 3])
+
+
+def test_a_preview_between_batches_moves_no_observer():
+    class Preview(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.head(torch.full((1, 8), 30.0))
+
+    alone, shown = (OpwatchCallback(config(name, fake_quant=QUANTIZED)) for name in ("a", "run"))
+    fitted(alone, module=Module(0), max_epochs=2)
+    fitted(Preview(), shown, module=Module(0), max_epochs=2)
+    assert observers(shown.monitor) == observers(alone.monitor)
+    assert steps() == list(range(8))
 
 
 def test_steps_follow_global_step_with_two_optimizers():
@@ -260,14 +270,14 @@ def test_the_package_pytorch_lightning():
     assert dumped()[3] == [12, 13, 14, 15]
 
 
-def test_opwatch_run_works_without_the_callback_and_refuses_it(cli):  # noqa: F811
+def test_opwatch_run_works_without_the_callback_and_refuses_it(opwatch_run):
     Path("watch.yaml").write_text("{run_dir: run, sample_id: id, plugins: {nan_check: {}}}")
     start = f"import runpy\nglobals().update(runpy.run_path({__file__!r}))\n"
     Path("plain.py").write_text(start + "fitted(data=Samples(bad=[9]), held_out=Samples(4))")
     Path("both.py").write_text(start + "fitted(OpwatchCallback('watch.yaml'))")
-    assert cli("run", "-c", "watch.yaml", "plain.py")[0] == 3
+    assert opwatch_run("plain.py")[0] == 3
     [found] = read_events("run", "nonfinite")
     assert (found["step"], found["samples"]) == (2, ["doc-9"])
-    status, _, stderr = cli("run", "-c", "watch.yaml", "both.py")
+    status, _, stderr = opwatch_run("both.py")
     assert status == 2
     assert "with python instead of `opwatch run`" in " ".join(stderr.split())

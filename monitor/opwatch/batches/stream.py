@@ -26,6 +26,7 @@ class Stream:
         self.used = False
         self.lookahead = 0  # how many batches usually wait
         self.uncertain = False
+        self.resting = False  # a trainer is between batches, so no call trains
 
     @property
     def only_evaluated(self) -> bool:

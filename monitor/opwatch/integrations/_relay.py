@@ -7,16 +7,12 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from opwatch.events.finding import Finding
 from opwatch.events.writer import Event
 
 _PREFIX = "opwatch"
-_STATISTICS = {
-    "tensor_stats": ("min", "max", "mean", "std", "l2", "num_nan", "num_inf"),
-    "quant_stats": ("scale", "snr_db", "clipped_fraction", "flushed_fraction"),
-}
+_NOT_FINITE = ("nan", "inf", "-inf")  # as the log spells them
 
 Alert = tuple[int, str, str]  # the step, the event's name, its message
 
@@ -36,7 +32,7 @@ class Relay:
         self._lock = threading.Lock()  # plugins also log from autograd's threads and their own
         self._alerts: list[Alert] = []
         self._counts = Counter[str]()
-        self._latest: dict[tuple[Any, ...], Event] = {}
+        self._latest: dict[tuple[str | None, str, str], Event] = {}  # by plugin, name and call
 
     @property
     def has_alerts(self) -> bool:
@@ -44,12 +40,14 @@ class Relay:
 
     def see(self, event: Event) -> None:
         fields = event.fields
+        if not isinstance(event.step, int):  # a plugin may log any `step=`
+            return
         with self._lock:
             if event.level not in ("debug", "info"):
                 message = fields.get("message") or json.dumps(fields)
                 self._alerts.append((event.step, event.name, str(message)))
-            elif event.name in _STATISTICS and fields.get("training", True):
-                self._latest[event.plugin, fields.get("name"), fields.get("call")] = event
+            elif event.name.endswith("_stats") and "name" in fields and fields.get("training", 1):
+                self._latest[event.plugin, str(fields["name"]), str(fields.get("call", 0))] = event
 
     def add(self, finding: Finding) -> None:
         """A finding that another rank has logged."""
@@ -74,10 +72,10 @@ class Relay:
             texts, tag = entries[step].texts, f"{_PREFIX}/{name}/message"
             texts[tag] = f"{texts[tag]}\n\n{message}" if tag in texts else message
         for (plugin, name, call), event in latest.items():
-            stem = f"{_PREFIX}/{plugin}/{_tag(name)}" + (f"/call_{call}" if call else "")
-            for statistic in _STATISTICS[event.name]:
-                if (value := event.fields.get(statistic)) is not None:
-                    entries[event.step].scalars[f"{stem}/{statistic}"] = float(value)
+            stem = f"{_PREFIX}/{plugin}/{_tag(name)}" + (f"/call_{call}" if call != "0" else "")
+            for key, value in event.fields.items():
+                if isinstance(value, float) or (value in _NOT_FINITE and key != "name"):
+                    entries[event.step].scalars[f"{stem}/{key}"] = float(value)
         return dict(sorted(entries.items()))
 
 

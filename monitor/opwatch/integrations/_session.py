@@ -102,7 +102,12 @@ class Session:
                 )
             self._checked = True
         self.tracker.catch_up(step)
+        self._training.resting = False
         self.tracker.feed.push(batch, self._training)
+
+    def end_training(self) -> None:
+        """Other callbacks may call the model now, say to draw samples, even in training mode."""
+        self._training.resting = True
 
     def evaluate_on(self, data: Any) -> None:
         """An evaluation set need not have ids."""
@@ -143,7 +148,7 @@ class Session:
             self.tracker.warn_once(
                 "stats_not_relayed",
                 f"{event.plugin} writes Parquet, so its statistics do not reach the trainer's "
-                "loggers. To have them there, select fewer tensors or set `format: events`",
+                "loggers. To have them there, raise every_steps or set `format: events`",
             )
 
 

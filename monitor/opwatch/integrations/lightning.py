@@ -119,6 +119,7 @@ class OpwatchCallback(Callback):
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._session is not None:
+            self._session.end_training()
             self._session.reached(trainer.global_step, trainer.log_every_n_steps)
 
     def on_validation_batch_start(

@@ -70,7 +70,7 @@ class OpwatchCallback(TrainerCallback):
         session.start()
         self._session, self.monitor = session, session.monitor
         session.undo.callback(wrap(trainer, "training_step", self._training_step))
-        session.undo.callback(wrap(trainer, "_save_checkpoint", self._save_checkpoint))
+        session.undo.callback(wrap(trainer, "save_model", self._save_model))
         if self._resumed_from is not None:
             session.resume(_read(self._resumed_from, args.process_index), self._resumed_from)
 
@@ -145,7 +145,9 @@ class OpwatchCallback(TrainerCallback):
     ) -> Any:
         assert self._session is not None
         self._session.train_on(unload(inputs), self._trainer.state.global_step, _ADVICE)
-        return original(model, inputs, *args, **kwargs)
+        loss = original(model, inputs, *args, **kwargs)
+        self._session.end_training()
+        return loss
 
     def _prediction_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -159,18 +161,16 @@ class OpwatchCallback(TrainerCallback):
         finally:
             session.end_evaluation()
 
-    def _save_checkpoint(
-        self, original: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Before Trainer's own files: `on_save` comes after it has deleted older checkpoints."""
+    def _save_model(
+        self, original: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Every checkpoint starts here. `on_save` comes only after older ones are deleted."""
         assert self.monitor is not None
-        trainer = self._trainer
-        name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-        folder = Path(trainer._get_output_dir(trial), name)
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / _STATE_FILE.format(rank=trainer.args.process_index)
-        torch.save(saved_state(self.monitor), path)
-        return original(model, trial, *args, **kwargs)
+        original(output_dir, *args, **kwargs)
+        if output_dir is not None and Path(output_dir).name.startswith(PREFIX_CHECKPOINT_DIR):
+            path = Path(output_dir, _STATE_FILE.format(rank=self._trainer.args.process_index))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(saved_state(self.monitor), path)
 
     def _log(self, step: int, entry: Entry) -> None:
         """Not through `trainer.log`, which would fill the console and every checkpoint."""

@@ -18,6 +18,8 @@ def is_evaluation(module: nn.Module, stream: Stream | None, optimizers: Optimize
     """
     if stream is not None and stream.training is False and (stream.waiting or not stream.closed):
         return True
+    if stream is not None and stream.resting:
+        return True
     if not optimizers.found():
         return False
     left_unlearned = stream is not None and _leaves_batches_unlearned(stream)
