@@ -69,6 +69,18 @@ class Feed:
         self._running.add(running)
         return running
 
+    def push(self, batch: Batch, stream: Stream) -> None:
+        """Make current a batch that a trainer has fetched. It cannot be handed over again."""
+        tracker = self._tracker
+        batch.training = stream.training
+        handed = Handed(batch, stream, next(self._numbers), time.perf_counter())
+        handed.evaluation = stream.training is False
+        with self._out_of_sight():
+            for on_hand_over in tracker.host.functions("on_hand_over").values():
+                on_hand_over(batch=batch)
+        tracker.pairing.add(handed)
+        tracker.intake.use(tracker.pairing.take_unused(stream), handed.evaluation)
+
     def learn_from(self, handed: list[Handed]) -> None:
         """A step is over, so its batches show whether the loop overwrites them."""
         if handed:
@@ -102,7 +114,7 @@ class Feed:
     def _next(self, batches: Iterator[Batch], stream: Stream) -> Handed | None:
         tracker, on_our_thread = self._tracker, self._on_our_thread()
         if on_our_thread:
-            tracker.batch_wanted(stream)
+            tracker.intake.batch_wanted(stream)
         asked_at = time.perf_counter()
         with self._out_of_sight():
             if stream.again:
@@ -122,7 +134,7 @@ class Feed:
         else:
             tracker.pairing.add(handed)
         if on_our_thread:
-            tracker.batch_handed(stream)
+            tracker.intake.batch_handed(stream)
         return handed
 
     def _on_our_thread(self) -> bool:
