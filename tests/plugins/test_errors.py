@@ -206,6 +206,32 @@ def test_a_finding_stops_the_run_even_with_disable(mode):
     assert disabled == (["mine"] if mode == "replay" else [])
 
 
+@pytest.mark.parametrize("method", ["check", "replay"])
+def test_a_steps_callbacks_are_guarded(method, device):
+    class Deciding:
+        def __init__(self, config, context): ...
+
+        @hookimpl
+        def before_update(self, step):
+            if method == "check":  # on a GPU it is decided after the hook has returned
+                step.check(torch.ones((), device=device), lambda is_set: 1 / 0)
+            else:
+                assert step.replay(otherwise=lambda: 1 / 0)
+
+    def one_step(plugin):
+        model = Net().to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        with opwatch.Monitor({"plugins": {"mine": plugin}}, model, optimizer) as monitor:
+            batches = monitor.batches(torch.ones(2, 3, 4, device=device))
+            learn(model, optimizer, next(batches))
+        return read_events(monitor.run_dir, "plugin_disabled")
+
+    with pytest.raises(PluginError, match="at step 0: ZeroDivisionError") as caught:
+        one_step({"use": Deciding})
+    [event] = one_step(optional(Deciding))
+    assert caught.value.hook == event["hook"] == f"the callback of step.{method}()"
+
+
 def wrapping(function):
     class Wrapper:
         def __init__(self, config, context): ...
@@ -328,6 +354,10 @@ def one_rank_fails(rank, world):
     return [
         outcome(optional(collective(lambda context, step: 1 / rank))),
         outcome(optional(collective(lambda context, step: context.process_group()))),
+        outcome(optional(collective(lambda context, step: step.share("")))),
+        outcome(optional(collective(lambda context, step: step.skip()))),
+        outcome(optional(collective(lambda context, step: step.replay()))),
+        outcome({"use": "nan_check", "on_error": "disable"}),
         outcome({"use": "balance", "on_error": "disable"}),
     ]
 

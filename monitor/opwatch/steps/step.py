@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch.errors import OpwatchError
+from opwatch.guard import running
 
 if TYPE_CHECKING:
     from opwatch.batches.batch import Batch
@@ -92,6 +93,7 @@ class Step:
 
     def skip(self) -> None:
         """Withhold the update, and put buffers and plugin state back. For `before_update`."""
+        _needs_every_rank("skip")
         if self._updates_in_backward:
             raise OpwatchError("cannot skip a step whose optimizer updates during backward")
         self._undo = True
@@ -103,10 +105,12 @@ class Step:
         has had the chance to skip or raise. With a fused optimizer that needs no wait up front:
         the flag itself holds the update back, and `decide` is called just after.
         """
-        self._tracker.check(flag, decide)
+        _needs_every_rank("check")
+        self._tracker.check(flag, _guarded("check", decide))
 
     def share(self, text: str) -> list[str]:
         """Every rank's `text`, in rank order. Every rank must call this."""
+        _needs_every_rank("share")
         return self._tracker.ranks.share(text)
 
     @property
@@ -118,8 +122,10 @@ class Step:
 
         Returns False if that cannot be done. `otherwise` is called if the loop does not come back.
         """
+        _needs_every_rank("replay")
         if self.can_replay:
-            self._rewinding, self._otherwise = True, otherwise
+            self._rewinding = True
+            self._otherwise = None if otherwise is None else _guarded("replay", otherwise)
         return self._rewinding
 
     @property
@@ -139,3 +145,14 @@ class Step:
         `zero_gradient`, backward starts from zero, as it would under the smallest loss scale.
         """
         return self._tracker.rerunner.run(self, zero_gradient)
+
+
+def _needs_every_rank(method: str) -> None:
+    if (guard := running.get()) is not None:
+        guard.needs_every_rank(f"calls step.{method}()")
+
+
+def _guarded(method: str, callback: Callable[..., None]) -> Callable[..., None]:
+    """The callback may run after the hook that gave it has returned."""
+    guard = running.get()
+    return callback if guard is None else guard.wrap(f"the callback of step.{method}()", callback)
