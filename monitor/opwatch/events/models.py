@@ -1,0 +1,155 @@
+"""The core's events, for the manual and the tests. Not public, nor used to log."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+Phase = Literal["forward", "backward", "optimizer", "input"]
+
+
+class Common(BaseModel):
+    """Every event has these."""
+
+    event: str = Field(description="The event's name.")
+    schema_version: Literal[1] = Field(description="New events and new fields do not raise it.")
+    run_id: str = Field(description="The same for every rank and attempt of a run folder.")
+    attempt: int = Field(description="0 for the folder's first run, and higher for each later one.")
+    timestamp: str = Field(description="ISO 8601, in UTC.")
+    level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+        description="From `warning` up, the event also appears on stderr."
+    )
+    rank: int = Field(description="The process's global rank; 0 in a single process.")
+    step: int = Field(description="The step that the event is about, counted from 0.")
+    plugin: str | None = Field(description="The plugin's key in the config, or null for the core.")
+
+
+class _Warning(BaseModel):
+    level: Literal["warning"]
+    message: str
+
+
+class Start(BaseModel):
+    """The monitor is entered."""
+
+    event: Literal["start"]
+    level: Literal["info"]
+    config: dict[str, Any] = Field(description="The config, with every default filled in.")
+    script: str | None = Field(description="The script, without its arguments.")
+    working_dir: str = Field(description="The working directory.")
+    versions: dict[str, str | None] = Field(
+        description="Of `opwatch`, `python`, `torch`, `cuda` and `cupy`."
+    )
+    devices: list[dict[str, Any]] = Field(
+        description="As in [`opwatch devices`](cli.md#devices), without free memory."
+    )
+    devices_error: str = Field("", description="Why the driver did not answer.")
+    cuda_visible_devices: str | None = Field(description="The variable `CUDA_VISIBLE_DEVICES`.")
+    world_size: int = Field(description="The number of ranks.")
+    tf32: dict[str, bool] = Field(description="Whether `matmul` and `cudnn` may round to TF32.")
+
+
+class Step(BaseModel):
+    """A [step](monitor.md#steps) ends."""
+
+    event: Literal["step"]
+    level: Literal["info"]
+    duration_s: float = Field(description="The step's length in seconds.")
+    loss: float | None = Field(
+        description="The sum of what this rank passed to `backward()`, without GradScaler's scale."
+    )
+    skipped: bool = Field(description="Whether the update was withheld.")
+
+
+class End(BaseModel):
+    """The monitor leaves."""
+
+    event: Literal["end"]
+    level: Literal["info"]
+    steps: int = Field(description="How many steps have ended in this attempt.")
+    error: str | None = Field(description="The first line of the exception that ended the run.")
+
+
+class Nonfinite(BaseModel):
+    """A plugin has a finding. `NonFiniteError.finding` has these fields, `step` and `rank`."""
+
+    event: Literal["nonfinite"]
+    level: Literal["warning", "error"]
+    message: str
+    phase: Phase = Field(description="Where in the step the value was born.")
+    kind: Literal["nan", "inf"] = Field(description="`inf` is of either sign.")
+    op: str | None = Field(
+        description="Like `aten.div`. Null for an input, or where the step could not be run again."
+    )
+    forward_op: str | None = Field(
+        description="In backward, the op that was being differentiated. `module` and `source` are "
+        "then its."
+    )
+    module: str | None = Field(
+        description="The innermost submodule, or the owner of a bad parameter. Null outside any."
+    )
+    source: str | None = Field(description="`file:line` in your code.")
+    library_source: str | None = Field(
+        description="`file:line` in the installed library that your code called."
+    )
+    cause: str | None = Field(description="The likely cause, in words.")
+    tensor: str | None = Field(
+        description="The name of the parameter or buffer, or a [selector](selectors.md) such as "
+        "`batch:images`."
+    )
+    dtype: str | None = Field(description="Of the tensor at the birth.")
+    shape: list[int] = Field(description="Of that tensor.")
+    counts: dict[str, int] = Field(description="Its numbers of `nan`, `posinf` and `neginf`.")
+    indices: list[list[int]] = Field(description="Where its first three bad elements are.")
+    values: list[float] = Field(description="Those elements.")
+    path: list[dict[str, str | None]] = Field(
+        description="Up to 12 ops from the birth to the damage, each with `op`, `phase`, `module` "
+        "and `source`."
+    )
+    damage: list[str] = Field(
+        description="Up to 20 ruined tensors: `loss`, `output`, or `param_grad:`, `buffer:`, "
+        "`param:` or `state:` and a name."
+    )
+    batch: int | None = Field(description="Which of the step's batches, from 0.")
+    samples: list[int | str] = Field(
+        description="The samples that went bad first, by `sample_id` or else by row."
+    )
+    contents: list[str] = Field(description="Their `sample_content`.")
+    whole_batch: bool = Field(
+        description="The samples could not be narrowed down, so all are listed."
+    )
+    note: str | None = Field(description="Anything else, such as why there is no op.")
+    action: Literal["raise", "skip", "warn"] = Field(description="What was done.")
+    occurrences: int = Field(description="How often this fault has come.")
+    bundle: str | None = Field(description="The folder of its [bundle](nan_check.md#bundles).")
+
+
+class SelectorUnmatched(_Warning):
+    """A plugin's [selector](selectors.md) or glob has matched nothing."""
+
+    event: Literal["selector_unmatched"]
+    selector: str = Field(description="The selector or glob.")
+
+
+class UncertainBatch(_Warning):
+    """It is unclear [which batch is current](batches.md#which-batch-is-current)."""
+
+    event: Literal["uncertain_batch"]
+
+
+class CompiledRunsEagerly(_Warning):
+    """A plugin first makes [compiled code](selectors.md#compiled-models) run eagerly."""
+
+    event: Literal["compiled_runs_eagerly"]
+
+
+class StateUnused(_Warning):
+    """`load_state_dict()` was given the state of a plugin that the config lacks."""
+
+    event: Literal["state_unused"]
+
+
+class EventsLost(_Warning):
+    """The disk takes events again, after it has refused some."""
+
+    event: Literal["events_lost"]
+    count: int = Field(description="How many were lost.")
