@@ -17,7 +17,7 @@ from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from opwatch.config.models import Settings
+from opwatch.config.models import Handling, Settings
 from opwatch.events import models as core_events
 from opwatch.plugin import Selector
 
@@ -25,7 +25,7 @@ Model = type[BaseModel]
 
 ROOT = Path(__file__).resolve().parent.parent
 NOTICE = "<!-- Written by scripts/generate_docs.py. Change the models, and run it again. -->"
-CORE = "The core"
+CORE = "the core"
 TYPE_NAMES = {
     Any: "anything",
     NoneType: "null",
@@ -43,6 +43,10 @@ OVERFLOW_GUARD = 1e15  # a bound this high only keeps arithmetic safe, and would
 CONFIG_INTRODUCTION = """\
 Every key of a config, with its type and default. [Configuration](config.md) explains the file. A
 flag is `true` or `false`, and bytes may have a unit, as in `500MB` or `2GiB`."""
+
+PLUGINS_INTRODUCTION = """\
+The top-level key `plugins` maps each plugin's key to its options. Beside those, every plugin takes
+[`use`](plugins.md#loading), which defaults to its key, and:"""
 
 EVENT_INTRODUCTION = """\
 Every event of the core and the built-in plugins. [Events](events.md) explains the log. Each
@@ -77,6 +81,8 @@ def event_models() -> dict[str, dict[str, Model]]:
 def config_page() -> Iterator[str]:
     yield from ("# Config reference", NOTICE, CONFIG_INTRODUCTION, "## Top level")
     yield from _keys(Settings, "")
+    yield from ("## plugins", PLUGINS_INTRODUCTION)
+    yield from _keys(Handling, "plugins.")
     for plugin in built_in_plugins():
         yield f"## {plugin.name}"
         yield f"Under `plugins.{plugin.name}`. See [{plugin.name}]({plugin.name}.md)."
@@ -87,8 +93,8 @@ def event_page() -> Iterator[str]:
     yield from ("# Event reference", NOTICE, EVENT_INTRODUCTION, "## Common fields")
     yield _fields(core_events.Common.model_fields)
     for owner, models in event_models().items():
-        # An event may have its plugin's name, and keeps that anchor.
-        yield f"## {owner}'s events"
+        # Not the bare name: an event may have it too, and needs the anchor.
+        yield f"## Events of {owner}"
         brief = []
         for name, model in models.items():
             fields = dict(model.model_fields)
@@ -100,7 +106,7 @@ def event_page() -> Iterator[str]:
             else:
                 brief.append([f"`{name}`", level, _summary(model)])
         if brief:
-            yield f"### {owner}'s other events"
+            yield f"### Other events of {owner}"
             yield _table(["Event", "Level", "When"], brief)
 
 

@@ -145,6 +145,20 @@ def test_the_warnings_of_a_careless_config(models):
     }
 
 
+class Failing:
+    def __init__(self, config, context):
+        pass
+
+    @opwatch.hookimpl
+    def on_step_end(self):
+        raise KeyError("loss")
+
+
+def test_the_event_of_a_disabled_plugin(models):
+    train({"mine": {"use": Failing, "on_error": "disable"}}, make_batches(2))
+    assert "plugin_disabled" in check(models, "run")
+
+
 def balance_uneven_batches(rank, world):
     batches = [batch | {"note": f"rank {rank}"} for batch in make_batches(2, size=2 + 3 * rank)]
     train({"balance": {}}, batches)

@@ -130,6 +130,15 @@ class SelectorUnmatched(_Warning):
     selector: str = Field(description="The selector or glob.")
 
 
+class PluginDisabled(_Warning):
+    """A plugin with `on_error: disable` has [failed](plugins.md#when-a-plugin-fails)."""
+
+    event: Literal["plugin_disabled"]
+    hook: str = Field(description="Where it failed.")
+    error: str = Field(description="The exception's type and text.")
+    traceback: str = Field(description="Its traceback.")
+
+
 class UncertainBatch(_Warning):
     """It is unclear [which batch is current](batches.md#which-batch-is-current)."""
 
@@ -146,6 +155,18 @@ class StateUnused(_Warning):
     """`load_state_dict()` was given the state of a plugin that the config lacks."""
 
     event: Literal["state_unused"]
+
+
+class StateMissing(_Warning):
+    """A [trainer](trainers.md) resumes from a checkpoint that lacks a plugin's or rank's state."""
+
+    event: Literal["state_missing"]
+
+
+class StatsNotRelayed(_Warning):
+    """Statistics go to Parquet, so they do not reach a [trainer's](trainers.md) loggers."""
+
+    event: Literal["stats_not_relayed"]
 
 
 class EventsLost(_Warning):
