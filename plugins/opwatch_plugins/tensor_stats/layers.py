@@ -63,6 +63,14 @@ class _Step:
     def of(self, *kinds: str) -> Mask:
         return np.isin(self.kinds, kinds)
 
+    def first_parts(self, among: Mask) -> Mask:
+        """Of records that differ only in their `#part`, those of the first part."""
+        first: dict[str, str] = {}
+        kept = among.copy()
+        names = self.names[among].tolist()
+        kept[among] = [first.setdefault(name.partition("#")[0], name) == name for name in names]
+        return kept
+
 
 class LayerChecks:
     def __init__(self, must_move: Callable[[], set[str]], rank: Callable[[], int]) -> None:
@@ -113,7 +121,8 @@ class LayerChecks:
             yield Alarm("vanishing_gradients", message, names, value)
 
     def _dead_layers(self, step: _Step, converged: bool) -> Iterator[Alarm]:
-        among = step.of("module") & step.floats & (step.numel > 1)
+        # What a module returns beside its result, such as T5's position bias, may be all zeros.
+        among = step.first_parts(step.of("module") & step.floats & (step.numel > 1))
         if not converged:
             among |= step.of("param_grad") & step.matrices & step.telling
         if names := self._dead.see(step.names, among, step.stats["num_zero"] == step.numel):
