@@ -21,6 +21,7 @@ from opwatch_plugins.tensor_stats.records import Records
 from opwatch_plugins.tensor_stats.scanner import Scanner, Scans
 from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend, Trend
 
+STATE_VERSION = 1
 MOST_PENDING = 8  # readouts that the host may be ahead of the GPU
 _OF_THE_MODEL = ("param", "param_grad", "buffer")  # the other kinds depend on this rank's batch
 
@@ -139,12 +140,18 @@ class TensorStats:
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
         """How the run began. A resumed run would otherwise take its converged state for that."""
-        return {"version": 1, "first": {name: [*t.first] for name, t in self._trends.items()}}
+        first = {name: [*trend.first] for name, trend in self._trends.items()}
+        return {"version": STATE_VERSION, "first": first}
 
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise OpwatchError(
+                f"the saved state of tensor_stats has version {state.get('version')!r}, "
+                f"and this opwatch reads version {STATE_VERSION}"
+            )
         for name, first in state["first"].items():
-            self._trends[name].first = first
+            self._trends[name].first = [*first]
 
     def _end_training(self, finished: bool, applied: bool) -> None:
         step, self._step = self._step, None
