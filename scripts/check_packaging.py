@@ -91,9 +91,10 @@ def check_installation(programs: Path, project: Path) -> None:
     files = [name for name in files if not re.search(r"^\.\.|\.dist-info/|__pycache__", name)]
     expect("the installed files", files, shipped())
 
-    if "NaN born in" not in (said := run(opwatch, "demo", folder=project)):
+    if "backward of aten.sqrt" not in (said := run(opwatch, "demo", folder=project)):
         sys.exit(f"the demo shows no finding:\n{said}")
 
+    # Every built-in plugin and an outside one, beside the user's own monitor.py and plugins/.
     run(opwatch, "run", "-c", "watch.yaml", "train.py", folder=project)
     said = run(opwatch, "report", "run", "--json", "--html", "report.html", folder=project)
     report = json.loads(said)
@@ -103,6 +104,9 @@ def check_installation(programs: Path, project: Path) -> None:
     for view in "steps", "stats", "quant", "fields", "params":
         said = run(opwatch, "query", "run", f"SELECT step FROM {view}", "--json", folder=project)
         expect(f"the steps in {view}", [row["step"] for row in json.loads(said)], range(4))
+    query = "SELECT units FROM events WHERE event = 'dead_units'"
+    said = run(opwatch, "query", "run", query, "--json", folder=project)
+    expect("the outside plugin's units", [row["units"] for row in json.loads(said)], [8])
 
 
 def at_their_lowest(requirements: Iterable[str]) -> list[str]:
@@ -129,11 +133,13 @@ def main() -> None:
         (wheel,), (sdist,) = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
         check_wheel(wheel)
         check_sdist(sdist)
+        # A copy, since its build writes to its own folder.
+        outside = shutil.copytree(ROOT / "examples/dead_units", scratch / "dead_units")
         url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}"
         sources = {"wheel": wheel} if lowest else {"wheel": wheel, "sdist": sdist, "git": url}
         for kind, source in sources.items():
             print(f"Installing from the {kind} ...", flush=True)
-            programs = environment(scratch / kind, source, *pins)
+            programs = environment(scratch / kind, source, outside, *pins)
             check_installation(programs, scratch / f"{kind}-project")
             if lowest:
                 tests = [f"tests/{path}" for path in LOWEST_TESTS]

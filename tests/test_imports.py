@@ -59,10 +59,10 @@ def strings(module):
 
 
 def attributes(module):
-    """The names that it reads from objects other than `self` and `cls`."""
+    """The names that it reads from objects that may be PyTorch's, which a trainer is not."""
     for node in module.nodes:
         match node:
-            case ast.Attribute(value=ast.Name("self" | "cls")):
+            case ast.Attribute(value=ast.Name("self" | "cls" | "trainer")):
                 pass
             case (
                 ast.Attribute(attr=name)
@@ -105,8 +105,8 @@ OWN_NAMES = {(unit_of(m.name), n) for m in MODULES if m.name != PRIVATE_TORCH fo
 def the_core_knows_no_plugin(module):
     if within(module.name, "opwatch"):
         yield from (name for name in module.imports if within(name, "opwatch_plugins"))
-        # The analysis knows what plugins write, and one of their events is called `balance`.
-        if not within(module.name, "opwatch.analysis"):
+        # These read events, of which `balance` and `tensor_stats` are named like their plugins.
+        if not within(module.name, "opwatch.analysis", "opwatch.integrations._relay"):
             yield from strings(module) & PLUGINS.keys()
 
 
