@@ -16,7 +16,7 @@ _SHOWN = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """docs/nan_check.md describes each field."""
+    """docs/event_reference.md describes each field."""
 
     step: int
     rank: int
