@@ -1,9 +1,13 @@
 """One small model, data set and config for the tests of every trainer."""
 
+from collections import deque
+
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+import opwatch
 from dump_support import rows
 from support import read_events
 
@@ -47,6 +51,43 @@ class Samples(Dataset):
         x = torch.tensor([-99 if n in self.bad else n % 3, n % 5, -(n % 7), n / 8])
         sample = {"id": f"doc-{n}", "text": f"é {n}", "x": x, "labels": torch.tensor(n % 4 / 2)}
         return {key: value for key, value in sample.items() if key not in self.without}
+
+
+class Averages:
+    def __init__(self, config, context):
+        self.loaded = None
+
+    @opwatch.hookimpl
+    def state_dict(self):
+        return {"means": [np.mean([1, 2])]}
+
+    @opwatch.hookimpl
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+class Window(Averages):
+    @opwatch.hookimpl
+    def state_dict(self):
+        return {"latest": deque([1])}
+
+
+class Closure(Averages):
+    @opwatch.hookimpl
+    def state_dict(self):
+        return {"rule": lambda: 1}
+
+
+ODD_STATES = {"averages": {"use": Averages}, "window": {"use": Window}, "closure": {"use": Closure}}
+
+
+def check_odd_states(resumed):
+    assert resumed.plugin("averages").loaded == {"means": [1.5]}
+    window, closure = [e["message"] for e in read_events("run", "state_not_saved")][:2]
+    assert "state of window" in window and "collections.deque" in window
+    assert "state of closure" in closure and "lambda" in closure
+    [missing] = read_events("run", "state_missing")
+    assert "no state of window, closure" in missing["message"]
 
 
 def config(run_dir="run", **plugins):

@@ -193,7 +193,7 @@ def test_a_missing_id_names_the_keys():
 def test_an_anonymous_batch_has_no_ids_even_in_its_parts():
     batch = Batch(rich_batch([1, 2, 3]), layout())
     assert batch.ids == [1, 2, 3]
-    hidden = batch.anonymous()
+    hidden = batch._without_ids()
     assert hidden.data is batch.data
     assert (hidden.ids, hidden.contents, hidden.take([0]).ids) == (None, None, None)
     assert (batch.ids, batch.contents) == ([1, 2, 3], batch.data["text"])
@@ -268,5 +268,5 @@ def test_split_does_not_guess_between_ragged_fields():
 def test_derived_batches_keep_their_weight_and_stay_borrowed():
     batch = Batch(ones(2))
     batch.borrowed, batch.weight, batch.training = True, 0.0, False
-    for derived in (batch.take([0]), batch.anonymous(), batch.with_data(ones(3))):
+    for derived in (batch.take([0]), batch._without_ids(), batch.with_data(ones(3))):
         assert (derived.borrowed, derived.weight, derived.training) == (True, 0.0, False)

@@ -15,10 +15,12 @@ from opwatch.integrations.transformers import OpwatchCallback
 from support import read_events
 from trainer_runs import (
     DUMPED,
+    ODD_STATES,
     QUANTIZED,
     Net,
     Samples,
     board,
+    check_odd_states,
     config,
     dumped,
     is_detached,
@@ -300,3 +302,9 @@ def test_under_opwatch_run_it_says_to_choose_one(opwatch_run):
     assert status == 2
     assert "with python instead of `opwatch run`" in " ".join(stderr.split())
     assert len(list(Path("runs").iterdir())) == 1
+
+
+def test_no_plugins_state_makes_the_checkpoint_unreadable():
+    trained(OpwatchCallback(config(**ODD_STATES)), save_strategy="steps", max_steps=1)
+    trained(callback := OpwatchCallback(config(**ODD_STATES)), resume=True, max_steps=2)
+    check_odd_states(callback.monitor)

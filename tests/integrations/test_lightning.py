@@ -17,10 +17,12 @@ from probes import line_of
 from support import read_events
 from trainer_runs import (
     DUMPED,
+    ODD_STATES,
     QUANTIZED,
     Net,
     Samples,
     board,
+    check_odd_states,
     config,
     dumped,
     is_detached,
@@ -281,3 +283,9 @@ def test_opwatch_run_works_without_the_callback_and_refuses_it(opwatch_run):
     status, _, stderr = opwatch_run("both.py")
     assert status == 2
     assert "with python instead of `opwatch run`" in " ".join(stderr.split())
+
+
+def test_no_plugins_state_makes_the_checkpoint_unreadable():
+    run_from(None, OpwatchCallback(config(**ODD_STATES)), every_step(), max_steps=1)
+    run_from("step=1.ckpt", callback := OpwatchCallback(config(**ODD_STATES)), max_steps=2)
+    check_odd_states(callback.monitor)

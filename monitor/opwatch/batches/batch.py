@@ -89,7 +89,7 @@ class Batch:
         items = self._items(self.layout.sample_content, "sample_content")
         return None if items is None else [_text(item) for item in items]
 
-    def anonymous(self) -> Batch:
+    def _without_ids(self) -> Batch:
         """The same data without ids and contents, for when they may be another batch's."""
         batch = copy.copy(self)
         batch._anonymous = True

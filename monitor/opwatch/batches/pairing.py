@@ -94,7 +94,7 @@ class Pairing:
             stream.current, stream.used = handed, True
             handed.evaluation = evaluation
             if stream.uncertain:
-                handed.batch = handed.batch.anonymous()
+                handed.batch = handed.batch._without_ids()
         if module is not None:
             handed.callers.add(module)
         handed.seen_up_to = self.newest

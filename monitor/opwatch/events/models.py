@@ -152,7 +152,7 @@ class CompiledRunsEagerly(_Warning):
 
 
 class StateUnused(_Warning):
-    """`load_state_dict()` was given the state of a plugin that the config lacks."""
+    """`load_state_dict()` was given the state of a plugin that is absent or lacks that hook."""
 
     event: Literal["state_unused"]
 
@@ -161,6 +161,12 @@ class StateMissing(_Warning):
     """A [trainer](trainers.md) resumes from a checkpoint that lacks a plugin's or rank's state."""
 
     event: Literal["state_missing"]
+
+
+class StateNotSaved(_Warning):
+    """A plugin's state is left out of a [trainer](trainers.md)'s checkpoint, lest it not load."""
+
+    event: Literal["state_not_saved"]
 
 
 class StatsNotRelayed(_Warning):

@@ -16,10 +16,8 @@ from opwatch.config import RunConfig
 from opwatch.errors import ConfigError, NonFiniteError
 from opwatch.events.writer import Event
 from opwatch.integrations._relay import Entry, Relay
+from opwatch.integrations._saving import State
 from opwatch.monitor import Monitor
-from opwatch.structure import map_tensors
-
-State = dict[str, Any]
 
 
 class Session:
@@ -80,8 +78,9 @@ class Session:
             tracker.warn_once(
                 "state_missing",
                 f"{checkpoint} has no state of {', '.join(fresh)}: it was saved without "
-                f"OpwatchCallback or with another config. From step {tracker.index} they start "
-                "afresh, so the run may differ from an uninterrupted one",
+                "OpwatchCallback, with another config, or after plugin_disabled or "
+                f"state_not_saved. From step {tracker.index} they start afresh, so the run may "
+                "differ from an uninterrupted one",
             )
 
     def load(self, state: State) -> None:
@@ -114,7 +113,7 @@ class Session:
         batch = Batch(data, self.tracker.layout)
         self._evaluation = Stream(False)
         self.tracker.feed.push(
-            batch.anonymous() if self._missing(batch) else batch, self._evaluation
+            batch._without_ids() if self._missing(batch) else batch, self._evaluation
         )
 
     def end_evaluation(self) -> None:
@@ -159,9 +158,3 @@ def refuse_second_monitor() -> None:
             "process. Start the script with python instead of `opwatch run`, and outside any "
             "`with Monitor(...)`; or remove the callback"
         )
-
-
-def saved_state(monitor: Monitor) -> State:
-    """On the host, so that any rank and any machine can load it."""
-    state: State = map_tensors(monitor.state_dict(), lambda _, tensor: tensor.cpu())
-    return state

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from opwatch.config import load_config
 from opwatch.errors import OpwatchError
 from opwatch.integrations._relay import Entry
-from opwatch.integrations._session import Session, State, refuse_second_monitor, saved_state
+from opwatch.integrations._saving import State, saved_state
+from opwatch.integrations._session import Session, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
 from opwatch.monitor import Monitor
 from opwatch.steps.passes import RootCall

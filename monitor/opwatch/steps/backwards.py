@@ -40,7 +40,7 @@ class Backwards:
         step._zeroed.clear()
         self._mark_learned()
         with tracker.bus.paused():
-            current.take_loss(roots, factor)
+            current._take_loss(roots, factor)
             tracker.taps.on_loss(current)
 
     def _use_without_call(self) -> None:

@@ -47,7 +47,7 @@ class Forwards:
                 tracker.snapshot.extend()
                 tracker.known_models = tracker.models.generation
             self._join_pass(arguments)
-            return tracker.current_pass.record(module, arguments) if tracker.records else None
+            return tracker.current_pass._record(module, arguments) if tracker.records else None
 
     def after_root(self, token: RootCall | Pass | None, output: Any) -> None:
         tracker = self._tracker
@@ -69,7 +69,7 @@ class Forwards:
         tracker = self._tracker
         call.returned(loss)
         self._join_pass(call.arguments or ((), {}))
-        tracker.current_pass.release_graph()
+        tracker.current_pass._release_graph()
         tracker.current_pass.calls, tracker.current_pass.call_count = [call], 1
 
     def _show_evaluation(self, output: Any) -> None:

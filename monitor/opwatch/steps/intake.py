@@ -94,6 +94,6 @@ class Intake:
         elif step._handed and not step._handed[-1].learned:
             # It was an evaluation with gradients on, or the loop gave up on it.
             step._regular &= not step._handed.pop().stream.learned
-            tracker.current_pass.release_graph()
+            tracker.current_pass._release_graph()
             step._without_backward.append(tracker.current_pass)
             tracker.current_pass = Pass(tracker.current_pass.size)

@@ -86,7 +86,7 @@ class Pass:
         #: What was given to `backward()`, or its sum if that was no scalar.
         self.loss: Tensor | None = None
         #: GradScaler's scale, where `loss` still includes it.
-        self.loss_factor: Tensor | None = None
+        self._loss_factor: Tensor | None = None
         #: The loss may be made of scaled gradients, as with a gradient penalty.
         self.loss_follows_scale = False
         #: Those of the tensors given to `backward()` that hold one number.
@@ -95,7 +95,7 @@ class Pass:
         self.dropped = False
         self.calls: list[RootCall] = []
         self.call_count = 0
-        self.model_holds_loss = False
+        self._model_holds_loss = False
         self._reading: Reading | None = None
 
     @property
@@ -113,31 +113,31 @@ class Pass:
 
     def unscaled_loss(self) -> Tensor:
         assert self.loss is not None
-        return self.loss if self.loss_factor is None else self.loss / self.loss_factor
+        return self.loss if self._loss_factor is None else self.loss / self._loss_factor
 
     def loss_value(self) -> float | None:
         return None if self._reading is None else self._reading.wait()
 
-    def record(self, module: nn.Module, arguments: Arguments) -> RootCall | None:
+    def _record(self, module: nn.Module, arguments: Arguments) -> RootCall | None:
         if len(self.calls) == MAX_CALLS:
             return None
         self.calls.append(RootCall(module, arguments))
         return self.calls[-1]
 
-    def release_graph(self) -> None:
+    def _release_graph(self) -> None:
         for call in self.calls:
             call.scalar_nodes.clear()
 
-    def take_loss(self, roots: Sequence[Tensor], factor: Tensor | None) -> None:
+    def _take_loss(self, roots: Sequence[Tensor], factor: Tensor | None) -> None:
         nodes = [node for call in self.calls for node in call.scalar_nodes]
-        self.model_holds_loss = bool(nodes) and _all_lead_to(roots, nodes)
-        self.release_graph()
+        self._model_holds_loss = bool(nodes) and _all_lead_to(roots, nodes)
+        self._release_graph()
         parts = [part for root in roots if (part := _local(root)) is not None]
         if parts:
             self.scalar_losses = [part for part in parts if part.numel() == 1]
             sums = [part.reshape(()) if part.numel() == 1 else part.sum() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
-            self.loss_factor = factor
+            self._loss_factor = factor
             self._reading = Reading(self.unscaled_loss())
 
 

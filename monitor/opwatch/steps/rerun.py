@@ -74,7 +74,7 @@ class Rerunner:
     def run(self, step: Step, zero_gradient: bool) -> Iterator[Rerun]:
         tracker, passes = self._tracker, _live(step)
         complete = all(
-            each.model_holds_loss and all(call.arguments is not None for call in each.calls)
+            each._model_holds_loss and all(call.arguments is not None for call in each.calls)
             for each in passes
         )
         rerun, forwards = Rerun(complete), step.forwards
