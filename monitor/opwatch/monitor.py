@@ -120,8 +120,9 @@ class Monitor:
             *tracker.host.functions("load_state_dict"),
             *disabled,
         }:
-            message = f"the saved state of {key!r} is unused: the config has no such plugin"
-            tracker.warn_once("state_unused", message)
+            known = key in tracker.host.plugins
+            reason = "it has no load_state_dict hook" if known else "the config has no such plugin"
+            tracker.warn_once("state_unused", f"the saved state of {key!r} is unused: {reason}")
 
     def __enter__(self) -> Self:
         if self._undo is not None:

@@ -95,8 +95,17 @@ def check_hooks(plugin_class: type) -> None:
         for name, method in inspect.getmembers(plugin_class, inspect.isroutine)
         for problem in _method_problems(plugin_class, name, method)
     ]
+    marked = set(_marked_hooks(plugin_class))
+    if "before_write" in marked and "on_op" not in marked:
+        problems.append(f"{plugin_class.__name__}.before_write would never be called without on_op")
     if problems:
         raise ConfigError("\n".join(problems))
+
+
+def _marked_hooks(plugin_class: type) -> Iterator[str]:
+    for name, method in inspect.getmembers(plugin_class, inspect.isroutine):
+        if (marking := getattr(method, f"{GROUP}_impl", None)) is not None:
+            yield marking.get("specname") or name
 
 
 def _scan() -> Iterator[Installed]:

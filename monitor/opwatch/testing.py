@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from opwatch.bus.op import Op
+from opwatch.errors import ConfigError
 from opwatch.events.folder import events_path
 from opwatch.monitor import Monitor
 from opwatch.registry import HOOKS
@@ -57,13 +58,17 @@ def run_plugin(
     `loss(model, batch)` defaults to the mean square of `model(batch)`. `settings` holds the
     config's top-level keys; without a `run_dir` there, the run's folder is deleted.
     """
+    if settings and "plugins" in settings:
+        raise ConfigError("run_plugin runs one plugin; for several, use opwatch.Monitor")
+    if model is not None and not list(model.parameters()):
+        raise ConfigError("run_plugin trains its model, so that needs a parameter")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if model is None:
             model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1))
         if batches is None:
-            device = next(model.parameters()).device
-            batches = torch.randn(3, 4, 8).to(device).unbind()
+            weight = next(model.parameters())
+            batches = torch.randn(3, 4, 8).to(weight.device, weight.dtype).unbind()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     calls: list[Call] = []
 

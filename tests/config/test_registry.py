@@ -109,3 +109,12 @@ def test_helpers_and_fewer_arguments_are_fine():
         def on_gradient(self, selected): ...
 
     assert check_hooks(Sound) is None
+
+
+def test_before_write_needs_on_op():
+    class Alone:
+        @opwatch.hookimpl
+        def before_write(self, op): ...
+
+    with pytest.raises(opwatch.ConfigError, match="before_write would never be called without"):
+        check_hooks(Alone)

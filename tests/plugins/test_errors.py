@@ -368,3 +368,16 @@ def test_ranks_go_on_together_or_refuse_together():
     assert first[0][0] == [0]
     for refusal in first[1:]:
         assert refusal.startswith("mine: on_error: disable cannot work on several ranks")
+
+
+def test_state_that_a_plugin_cannot_take_back_says_why():
+    class OnlySaves:
+        def __init__(self, config, context): ...
+        @opwatch.hookimpl
+        def state_dict(self):
+            return {"seen": 1}
+
+    with opwatch.Monitor({"run_dir": "run", "plugins": {"mine": {"use": OnlySaves}}}) as monitor:
+        monitor.load_state_dict(monitor.state_dict())
+    [warning] = read_events("run", "state_unused")
+    assert warning["message"].endswith("'mine' is unused: it has no load_state_dict hook")

@@ -68,3 +68,15 @@ def test_options_and_hooks_are_checked_as_in_a_run():
         run_plugin(OpCounter, {"fase": "backward"})
     with pytest.raises(opwatch.ConfigError, match=r"Misspelt\.on_stop is not a hook"):
         run_plugin(Misspelt)
+
+
+def test_the_default_batches_suit_the_models_dtype():
+    result = run_plugin(OpCounter, model=torch.nn.Linear(8, 1).bfloat16())
+    assert [event["step"] for event in result.events] == [0, 1, 2]
+
+
+def test_what_it_cannot_run_is_refused():
+    with pytest.raises(opwatch.ConfigError, match="needs a parameter"):
+        run_plugin(OpCounter, model=torch.nn.ReLU())
+    with pytest.raises(opwatch.ConfigError, match="runs one plugin"):
+        run_plugin(OpCounter, settings={"plugins": {"nan_check": {}}})
