@@ -12,8 +12,12 @@ class Cost(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    linear: float = Field(default=1.0, ge=0, le=1e30)
-    quadratic: float = Field(default=0.0, ge=0, le=1e30)
+    linear: float = Field(
+        default=1.0, ge=0, le=1e30, description="The cost of each token, as in an MLP"
+    )
+    quadratic: float = Field(
+        default=0.0, ge=0, le=1e30, description="The cost of each pair of tokens, as in attention"
+    )
 
     @model_validator(mode="after")
     def _not_free(self) -> Self:

@@ -13,19 +13,44 @@ from opwatch_plugins.dump.parquet import KEY_COLUMNS, LOSS_SCALE
 class DumpConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    mode: Literal["all", "hash", "random", "simple"] = Field("all", description="Which samples.")
-    interval: int = Field(10000, ge=1, lt=2**63, description="`hash` and `random` keep 1 in this.")
-    fields: dict[str, Selector] = Field({}, description="Name: a tensor with a row per sample.")
-    params: list[str] = Field([], description="Globs of parameter names.")
-    every_steps: int = Field(1, ge=1, description="Counted from `start_step`.")
+    mode: Literal["all", "hash", "random", "simple"] = Field(
+        "all", description="How samples are chosen."
+    )
+    interval: int = Field(
+        10000, ge=1, lt=2**63, description="`hash` and `random` keep one sample in this many."
+    )
+    fields: dict[str, Selector] = Field(
+        {}, description="Each field's name, and the tensor to dump, with a row for each sample."
+    )
+    params: list[str] = Field([], description="Globs of the names of the parameters to dump.")
+    every_steps: int = Field(
+        1, ge=1, description="Dumps one step in this many, counted from `start_step`."
+    )
     start_step: int = Field(0, ge=0, description="The first step to dump.")
     end_step: int | None = Field(None, ge=0, description="The first step not to dump any more.")
     evaluation: bool = Field(True, description="Whether evaluation batches are dumped too.")
-    format: Literal["parquet", "text"] = Field("parquet", description="`text` is Paddle's.")
-    max_bytes: ByteSize | None = Field(None, gt=0, description="Of each rank's files.")
-    queue_bytes: ByteSize = Field(ByteSize(256 << 20), gt=0, description="Waiting to be written.")
-    when_full: Literal["wait", "drop"] = Field("wait", description="What a full queue does.")
-    flush_seconds: float = Field(3.0, gt=0, le=86400, description="Until a record is in a file.")
+    format: Literal["parquet", "text"] = Field(
+        "parquet", description="The files' format; `text` is Paddle's."
+    )
+    max_bytes: ByteSize | None = Field(
+        None,
+        gt=0,
+        description="The dump stops when a rank's files, of all attempts, reach this size.",
+    )
+    queue_bytes: ByteSize = Field(
+        ByteSize(256 << 20),
+        gt=0,
+        description="The cap on the records that wait in host memory for the writer.",
+    )
+    when_full: Literal["wait", "drop"] = Field(
+        "wait", description="Whether a full queue makes training wait, or drops records."
+    )
+    flush_seconds: float = Field(
+        3.0,
+        gt=0,
+        le=86400,
+        description="The seconds that a record may wait before it is in a file.",
+    )
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:

@@ -25,7 +25,12 @@ class TensorStatsConfig(BaseModel):
     format: Literal["auto", "events", "parquet"] = Field(
         "auto", description="`auto` logs events unless there are too many."
     )
-    flush_seconds: float = Field(10.0, gt=0, le=86400, description="Until a record is in Parquet.")
+    flush_seconds: float = Field(
+        10.0,
+        gt=0,
+        le=86400,
+        description="The seconds that a record may wait before it is in Parquet.",
+    )
     tensorboard: bool = Field(False, description="Also write TensorBoard files.")
 
     def is_due(self, step: int) -> bool:
