@@ -16,7 +16,7 @@ from support import ROOT
 
 PRIVATE_TORCH = "opwatch._torch"
 PUBLIC = {f"opwatch.{name}" for name in opwatch.__all__}
-PUBLIC |= {f"opwatch.plugin.{name}" for name in dir(opwatch.plugin)}
+PUBLIC |= {f"opwatch.plugin.{name}" for name in opwatch.plugin.__all__}
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["opwatch"]
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}
@@ -106,7 +106,7 @@ def the_core_knows_no_plugin(module):
     if within(module.name, "opwatch"):
         yield from (name for name in module.imports if within(name, "opwatch_plugins"))
         # These read events, of which `balance` and `tensor_stats` are named like their plugins.
-        if not within(module.name, "opwatch.analysis", "opwatch.integrations._relay"):
+        if not within(module.name, "opwatch.analysis"):
             yield from strings(module) & PLUGINS.keys()
 
 

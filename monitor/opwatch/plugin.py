@@ -65,6 +65,7 @@ _HOMES = {
     "resident_blocks": "gpu.facts",
     "save_bundle": "bundle.writer",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
