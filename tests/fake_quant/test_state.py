@@ -122,6 +122,7 @@ def test_a_resumed_run_is_bit_identical(device):
     [
         *({"format": name} for name in FORMATS),
         {"bits": 12, "axis": 0},
+        {"bits": 8, "axis": -1},
         {"bits": 4, "group_size": 8},
     ],
 )
@@ -144,8 +145,6 @@ def test_exported_weights_give_the_model_that_was_evaluated(options, freeze_step
                 assert levels.element_size() == (2 if about["bits"] > 8 else 1)
                 if about["group_size"]:
                     step = step.repeat_interleave(about["group_size"], about["axis"])
-                elif about["axis"] == 0:
-                    step = step[:, None]
                 weight.data.copy_(levels.float() * step)
         scale = file.get_tensor("module:head/scale").item()
     torch.testing.assert_close(model(x).clamp(-scale, scale), evaluated, rtol=0, atol=scale / 30000)

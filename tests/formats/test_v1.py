@@ -160,7 +160,8 @@ def test_the_export(weights):
     assert (described["version"], described["tensors"].keys()) == (1, {"input:head", name})
     assert saved.keys() == {"input:head/scale", f"{name}/scale", f"{name}/levels", f"{name}/step"}
     assert_close(saved[f"{name}/scale"], weights[-1].abs().amax(1))
-    step = saved[f"{name}/step"].view(2, 1)  # one for each row
+    step = saved[f"{name}/step"]
+    assert step.shape == (2, 1)  # one for each row
     assert ((saved[f"{name}/levels"] * step - weights[-1]).abs() <= step / 2).all()
 
 

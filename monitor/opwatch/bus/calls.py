@@ -42,6 +42,7 @@ class Calls:
         self.detailed = False  # follow every call, which only eager code allows
         self.locating = False  # and find the line of each
         self.interceptor: Interceptor | None = None
+        self.rerun_site: Site | None = None  # where the call that is being rerun was first made
         self.idle = False  # calls pass straight through
         self.thread = threading.get_ident()
         self._original = nn.Module.__call__
@@ -75,6 +76,8 @@ class Calls:
         site = NOWHERE
         if self.locating:
             site = find_site(sys._getframe(2), stack[-1][1] if stack else None)
+            if outermost and self.rerun_site is not None:
+                site = self.rerun_site
         stack.append((member.label, site))
         if not self.detailed:
             self.idle = True

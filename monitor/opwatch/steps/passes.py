@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.bus.calls import Arguments
+from opwatch.bus.source import find_site
 from opwatch.steps.reading import Reading
 from opwatch.steps.rng import RandomState
 from opwatch.structure import map_tensors, tensors_in
@@ -31,6 +33,7 @@ class RootCall:
         self, module: nn.Module, arguments: Arguments, function: Callable[..., Any] | None = None
     ) -> None:
         self.module, self.function = weakref.ref(module), function
+        self.site = find_site(sys._getframe(1), None) if function is None else None
         self.training = module.training
         self.grad_enabled = torch.is_grad_enabled() or _torch.in_custom_function()
         self.autocast = {

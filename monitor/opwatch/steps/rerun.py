@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
+from opwatch.bus.calls import Calls
 from opwatch.bus.models import unwrap
 from opwatch.steps.passes import MAX_CALLS, Pass, RootCall
 from opwatch.steps.rewind import Snapshot
@@ -87,9 +88,9 @@ class Rerunner:
                     for each in forwards:
                         tracker.current_pass = each
                         if each in passes:
-                            _run_pass(each, rerun, zero_gradient or not complete)
+                            _run_pass(tracker.calls, each, rerun, zero_gradient or not complete)
                         else:
-                            _run_for_buffers(each)
+                            _run_for_buffers(tracker.calls, each)
                 except Exception as error:  # the model may not bear a second call, or lack memory
                     if any(map(_torch.is_distributed, tracker.models.parameters().values())):
                         raise  # the other ranks would wait for this one's shards for ever
@@ -115,20 +116,20 @@ def _live(step: Step) -> list[Pass]:
     return [each for each in step.passes if not each.dropped]
 
 
-def _run_for_buffers(recorded: Pass) -> None:
+def _run_for_buffers(calls: Calls, recorded: Pass) -> None:
     """Its gradients were never wanted, but it may have changed a buffer."""
     for call in recorded.calls:
         if (module := call.module()) is not None and call.arguments is not None:
-            _call_again(call, module)
+            _call_again(calls, call, module)
 
 
-def _run_pass(recorded: Pass, rerun: Rerun, from_zero: bool) -> None:
+def _run_pass(calls: Calls, recorded: Pass, rerun: Rerun, from_zero: bool) -> None:
     roots, gradients = [], []
     for call in recorded.calls:
         module = call.module()
         if module is None or call.arguments is None:
             continue
-        outputs = dict(tensors_in(_call_again(call, module)))
+        outputs = dict(tensors_in(_call_again(calls, call, module)))
         for key in call.gradients if rerun.complete else outputs:
             output = outputs[key]
             rerun.outputs.append((recorded, output.detach()))
@@ -139,7 +140,7 @@ def _run_pass(recorded: Pass, rerun: Rerun, from_zero: bool) -> None:
         torch.autograd.backward(roots, gradients)
 
 
-def _call_again(call: RootCall, module: nn.Module) -> Any:
+def _call_again(calls: Calls, call: RootCall, module: nn.Module) -> Any:
     assert call.arguments is not None
     devices = getattr(module, "device_ids", None) if _torch.wrapped_by(module) else None
 
@@ -159,5 +160,7 @@ def _call_again(call: RootCall, module: nn.Module) -> Any:
         for kind in {"cpu", *call.autocast, *filter(torch.is_autocast_enabled, ["cuda"])}:
             dtype = call.autocast.get(kind)
             modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        modes.callback(setattr, calls, "rerun_site", None)
+        calls.rerun_site = call.site
         call.random_before.restore()
         return (call.function or module)(*args, **kwargs)

@@ -95,7 +95,8 @@ class Parameters:
         if (wanted := self._wanted.get((id(module), attribute))) is None:
             return value
         name, taps = wanted
-        if frame is None and not self._numbering().is_checkpointed(name):
+        reads = f"read {name}"  # counted apart from the parameter's watches
+        if frame is None and not self._numbering().is_checkpointed(reads):
             return value
         if sys._getframe(2).f_globals.get("__name__", "").startswith(_MANAGERS):
             return value
@@ -105,7 +106,7 @@ class Parameters:
         replaced = frame.replaced if frame is not None and frame.mode == _mode() else {}
         if name not in replaced:
             tracker = self._tracker
-            call = self._numbering().call(name, tracker.batch, tracker.training)
+            call = self._numbering().call(reads, tracker.batch, tracker.training)
             for tap in taps:
                 value = transforms.change(tap, name, "", value, call, tracker.bus)
             replaced[name] = value

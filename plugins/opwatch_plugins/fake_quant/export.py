@@ -57,6 +57,9 @@ class Export:
         self.add_scale(name, scheme, call.state)
         tiling, shape = scheme.tile(weight.shape, weight.stride())
         grid = reference.grid_of(weight, tiling, scheme, self._tensors.get(f"{name}/scale"))
+        if scheme.group is None and scheme.axis is not None:  # so that it broadcasts to the levels
+            along = scheme.axis % weight.dim()
+            shape = tuple(size if axis == along else 1 for axis, size in enumerate(weight.shape))
         self._tensors[f"{name}/step"] = grid.step.reshape(shape)
 
     def write(self, path: Path) -> None:

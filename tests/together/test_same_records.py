@@ -1,6 +1,5 @@
-"""Each test holds the right value, and fails as soon as its mark is no longer needed."""
+"""A plugin's records do not depend on the other plugins, or on its mode."""
 
-import pytest
 import torch
 from torch import nn
 
@@ -16,7 +15,6 @@ def train(x, **plugins):
         optimizer.step()
 
 
-@pytest.mark.xfail(strict=True, reason="a parameter's transforms and watches share one count")
 def test_quantizing_a_parameter_does_not_renumber_its_statistics():
     fake_quant = {"rules": [{"select": "param:weight"}], "apply": False}
     train(torch.ones(2, 4), fake_quant=fake_quant, tensor_stats={"select": ["param:*"]})
@@ -24,9 +22,9 @@ def test_quantizing_a_parameter_does_not_renumber_its_statistics():
     assert calls == {"param:weight": 0, "param:bias": 0}
 
 
-@pytest.mark.xfail(strict=True, reason="a rerun does not know the line that called the model")
 def test_both_modes_name_one_line_in_a_model_without_user_code():
     for mode in "every_op", "replay":
         train(torch.full((2, 4), torch.nan), nan_check={"mode": mode, "action": "skip"})
     first, second = read_events("run", "nonfinite")
     assert second["source"] == first["source"]
+    assert first["source"].startswith(__file__)
