@@ -76,8 +76,7 @@ class Feed:
         handed = Handed(batch, stream, next(self._numbers), time.perf_counter())
         handed.evaluation = stream.training is False
         with self._out_of_sight():
-            for on_hand_over in tracker.host.functions("on_hand_over").values():
-                on_hand_over(batch=batch)
+            tracker.host.hook.on_hand_over(batch=batch)
         tracker.pairing.add(handed)
         tracker.intake.use(tracker.pairing.take_unused(stream), handed.evaluation)
 
@@ -127,8 +126,7 @@ class Feed:
                 if tracker.rewinds and stream.training is not False and not stream.only_evaluated:
                     handed.keep(clone=self._clones is not False)
             if handed is not None:
-                for on_hand_over in tracker.host.functions("on_hand_over").values():
-                    on_hand_over(batch=handed.batch)
+                tracker.host.hook.on_hand_over(batch=handed.batch)
         if handed is None:
             stream.exhausted = stream.closed = True
         else:

@@ -25,7 +25,7 @@ SCHEMA_VERSION = 1
 
 _BoundLogger: Any = structlog.make_filtering_bound_logger(logging.DEBUG)
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
-_QUIET_LEVELS = ("debug", "info")
+QUIET_LEVELS = ("debug", "info")
 _MAX_HELD = 1000
 
 
@@ -115,7 +115,7 @@ class EventLog:
         with self._lock:
             if not self._current().settled:
                 ends_step = event.plugin is None and event.name == "step"
-                if event.level in _QUIET_LEVELS and not ends_step and len(self._held) < _MAX_HELD:
+                if event.level in QUIET_LEVELS and not ends_step and len(self._held) < _MAX_HELD:
                     self._held.append(event)
                     return
                 self._member.settle()
@@ -134,7 +134,7 @@ class EventLog:
             event.fields["world_size"] = launch.world_size
             if launch.rank == 0:
                 console.say(console.render_start(event.fields, attempt.run_dir, attempt.number))
-        if event.level not in _QUIET_LEVELS:
+        if event.level not in QUIET_LEVELS:
             console.say(console.render(self._head(event), event.fields, launch.world_size > 1))
         try:
             if self._lost:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opwatch.events.finding import Finding
-from opwatch.events.writer import Event
+from opwatch.events.writer import QUIET_LEVELS, Event
 
 _PREFIX = "opwatch"
 _NOT_FINITE = ("nan", "inf", "-inf")  # as the log spells them
@@ -43,7 +43,7 @@ class Relay:
         if not isinstance(event.step, int):  # a plugin may log any `step=`
             return
         with self._lock:
-            if event.level not in ("debug", "info"):
+            if event.level not in QUIET_LEVELS:
                 message = fields.get("message") or json.dumps(fields)
                 self._alerts.append((event.step, event.name, str(message)))
             elif event.name.endswith("_stats") and "name" in fields and fields.get("training", 1):
