@@ -52,15 +52,10 @@ RUN = ("run", "-c", "watch.yaml")
 
 
 @pytest.fixture(autouse=True)
-def project(in_own_folder, site, monkeypatch):
+def project(in_own_folder, site, own_imports, monkeypatch):
     Path("train.py").write_text(TRAIN)
     Path("watch.yaml").write_text("run_dir: run\nplugins:\n  nan_check:\n  probe:\n")
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    # `run` takes these over, also when a test calls it in this process.
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", ["", *sys.path])
-    for name in ("__main__", "__mp_main__"):
-        monkeypatch.setitem(sys.modules, name, sys.modules["__main__"])
 
 
 def python(*arguments):
