@@ -53,6 +53,34 @@ def test_skipped_steps(verdict, cli):
     assert "3 steps: 1-2, 4" in cli("report", "run")[1]
 
 
+class Brittle:
+    def __init__(self, config, context):
+        pass
+
+    @opwatch.hookimpl
+    def on_step_end(self, step):
+        assert step.index < 4
+
+
+def test_a_skip_does_not_hide_the_warnings_after_it(cli):
+    data = samples()
+    data[4]["x"] = data[4]["x"] - 100
+    plugins = {"nan_check": {"action": "skip"}, "mine": {"use": Brittle, "on_error": "disable"}}
+    out = cli("report", train("run", plugins, data))[1]
+    assert "Warnings after it\n  step 4  the plugin 'mine' failed in on_step_end" in out
+
+
+def test_samples_are_placed_in_their_batch_of_the_step(cli):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    config = {"run_dir": "run", "plugins": {"nan_check": {"action": "skip"}}}
+    with opwatch.Monitor(config, model, optimizer) as monitor:
+        for x in monitor.batches([torch.ones(2, 1), torch.tensor([[torch.nan], [1.0]])]):
+            model(x).sum().backward()
+        optimizer.step()
+    assert "  samples  0 in batch 1 of the step\n" in cli("report", "run")[1]
+
+
 def test_a_nan_in_evaluation_is_only_a_warning(verdict):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -63,6 +91,12 @@ def test_a_nan_in_evaluation_is_only_a_warning(verdict):
     found = verdict("run")
     assert (found["first_failure"], found["finding_count"]) == (None, 1)
     assert [warning["event"] for warning in found["warnings"]] == ["nonfinite"]
+
+
+@pytest.mark.parametrize("event", ["nonfinite", "slow_layer"])
+def test_a_warning_without_a_message_goes_by_its_name(cli, event):
+    run = write_run("run", [line(event, 2, plugin="mine", level="warning")])
+    assert cli("report", run)[1].endswith(f"  step 2  {event}\n")
 
 
 LATER = "2026-01-02T09:00:00+00:00"
@@ -100,7 +134,7 @@ def test_a_busy_run_still_fits_one_screen(cli):
     lines = cli("report", write_run("run", events))[1].splitlines()
     assert len(lines) <= 30
     assert max(map(len, lines)) <= 220
-    assert "99 warnings came after the first failure." in lines
+    assert "Warnings after it (94 earlier ones are in --json)" in lines
     assert [text.split()[0] for text in lines[-5:]] == ["n97", "n96", "n95", "n98", "n94"]
 
 

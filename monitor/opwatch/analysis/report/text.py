@@ -9,6 +9,7 @@ from opwatch.analysis.report import wording
 from opwatch.analysis.wording import aligned, counted, one_line, ranges
 
 SHOWN = 5  # of each list
+SHOWN_AFTER = 3  # of the warnings after the first failure
 
 
 def render(verdict: Row) -> str:
@@ -50,14 +51,19 @@ def _failure(verdict: Row) -> Iterator[str]:
 
 def _warnings(verdict: Row) -> Iterator[str]:
     before = [warning for warning in verdict["warnings"] if warning["before_failure"]]
-    if before:
-        yield "Warnings before it" if verdict["first_failure"] else "Warnings"
-        if earlier := before[:-SHOWN]:
-            yield f"  ({sum(warning['count'] for warning in earlier):,} earlier; see --json)"
-        cells = [wording.warning_cells(warning, verdict) for warning in before[-SHOWN:]]
+    after = [warning for warning in verdict["warnings"] if not warning["before_failure"]]
+    title = "Warnings before it" if verdict["first_failure"] else "Warnings"
+    yield from _latest(title, before, SHOWN, verdict)
+    # A run that skips goes on long after its first failure, and may lose a plugin or a dump there.
+    yield from _latest("Warnings after it", after, SHOWN_AFTER, verdict)
+
+
+def _latest(title: str, warnings: list[Row], shown: int, verdict: Row) -> Iterator[str]:
+    if warnings:
+        earlier = sum(warning["count"] for warning in warnings[:-shown])
+        yield f"{title} ({earlier:,} earlier ones are in --json)" if earlier else title
+        cells = [wording.warning_cells(warning, verdict) for warning in warnings[-shown:]]
         yield from aligned([["", where, one_line(what, 160)] for where, what in cells])
-    if after := sum(w["count"] for w in verdict["warnings"] if not w["before_failure"]):
-        yield f"{counted(after, 'warning')} came after the first failure."
 
 
 def _quantization(layers: list[Row]) -> Iterator[str]:

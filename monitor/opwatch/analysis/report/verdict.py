@@ -21,7 +21,9 @@ ALERTS = f"""(
     FROM log WHERE level IN ('warning', 'error', 'critical') AND event <> 'nonfinite'
     UNION ALL
     SELECT 'nonfinite', plugin, attempt, step, rank, timestamp, level, 'nonfinite',
-        concat_ws(': ', split_part(message, chr(10), 1), coalesce(note, cause))
+        concat_ws(
+            ': ', split_part(coalesce(message, 'nonfinite'), chr(10), 1), coalesce(note, cause)
+        )
     FROM findings WHERE NOT {HARMFUL}
 )"""
 

@@ -81,6 +81,8 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
     samples = list(finding["samples"] or ())
     for index, content in enumerate((finding["contents"] or [])[: len(samples)]):
         samples[index] = f'{samples[index]} "{content}"'
+    among = "among " if finding["whole_batch"] else ""
+    batch = f" in batch {finding['batch']} of the step" if finding["batch"] else ""
     rows = {
         "module": finding["module"],
         "line": nearby(finding["source"], verdict),
@@ -88,7 +90,7 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
         "cause": finding["cause"],
         "tensor": ", ".join(filter(None, (finding["tensor"], tensor))),
         "first": finding["shape"] and ", ".join(f"{at} = {value}" for at, value in bad),
-        "samples": samples and "among " * bool(finding["whole_batch"]) + some(samples, most),
+        "samples": samples and f"{among}{some(samples, most)}{batch}",
         # The finding itself holds only the first few, so their number says nothing.
         "damage": ", ".join([*damage[:most], "..."] if damage[most:] else damage),
         "repeats": occurrences > 1 and f"{occurrences:,} times by this step",
