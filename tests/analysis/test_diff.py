@@ -56,6 +56,8 @@ def test_the_first_tensor_in_execution_order(diff, cli, monkeypatch, format):
     assert diff("a", "b", "--rtol", "1e-2")["alike"]
     assert diff("a", "b", "--atol", "1e-3")["alike"]
     assert where(diff("a", "b", "--rtol", "1e-8")) == (3, "module:head", "statistics")
+    assert "  fingerprint  " in cli("diff", "a", "b")[1]
+    assert "  fingerprint  " not in cli("diff", "a", "b", "--rtol", "1e-8")[1]
 
 
 def test_only_a_fingerprint_sees_a_permutation(diff):
@@ -142,6 +144,9 @@ def test_fields_pair_by_id_in_any_order_and_on_any_ranks(diff, cli):
     assert (found["first"]["id"], found["first"]["index"], found["differing"]) == ("s13", 2, 2)
     assert found["notes"][-1] == "24 dumped samples only in A"
     assert "the field x of sample s13" in cli("diff", "a", "changed")[1]
+    step_b = [sample["id"] for sample in shuffled].index("s13") // 4
+    out = cli("diff", "a", "changed", "--rtol", "1e-6")[1]
+    assert f"B had that sample at step {step_b} on rank 0." in out
 
 
 def test_a_sample_pairs_with_its_own_epoch(diff):

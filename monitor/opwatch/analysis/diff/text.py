@@ -56,8 +56,11 @@ def _first(found: Row) -> Iterator[str]:
         name += f" of row {first['row']}" if first["id"] is None else f" of sample {first['id']}"
     index = f", first at flat index {first['index']}" if "index" in first else ""
     yield f"First at {' on '.join(where)}, in {one_line(name)}: {_REASONS[first['reason']]}{index}"
+    if "step_b" in first and (first["step_b"], first["rank_b"]) != (first["step"], first["rank"]):
+        yield f"B had that sample at step {first['step_b']} on rank {first['rank_b']}."
     labels = [f"rank {side['rank']}" for side in (a, b)] if by_rank else ["A", "B"]
-    keys = [key for key in a if key != "rank" and _cell(a[key]) != _cell(b[key])]
+    uncompared = ("rank",) if found["tolerance"]["exact"] else ("rank", "fingerprint")
+    keys = [key for key in a if key not in uncompared and _cell(a[key]) != _cell(b[key])]
     yield from aligned([["", "", *labels], *(["", k, _cell(a[k]), _cell(b[k])] for k in keys)])
     if drifted := found.get("drifted_ranks"):
         yield f"Rank {ranges(drifted)} drifted from the others."
