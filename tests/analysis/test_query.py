@@ -8,10 +8,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import opwatch
 from opwatch.analysis.run import VIEWS
-from recorded_runs import HOSTILE, line, step_line, write_run
+from recorded_runs import HOSTILE, line, samples, step_line, train, write_run
 from support import ROOT, read_events
 
 DOCS = (ROOT / "docs/query.md").read_text()
@@ -54,6 +55,17 @@ ANSWERS = [
 def test_recipe(run, title, holds):
     rows = run.sql(RECIPES[title]).fetchall()
     assert holds(rows, run.path), rows
+
+
+def test_recipes_on_a_run_that_skipped_a_step():
+    data = samples()
+    data[9]["x"] = torch.full((4,), torch.nan)
+    plugins = {"nan_check": {"action": "skip"}, "tensor_stats": {}}
+    with opwatch.load_run(train("run", plugins, data)) as run:
+        jumps = run.sql(RECIPES["The largest jumps of the loss"]).fetchall()
+        norms = run.sql(RECIPES["The gradient norm of each step, after any clipping"]).fetchall()
+    assert [math.isfinite(jump) for _, jump in jumps] == [True] * 3
+    assert [step for step, norm in norms if math.isnan(norm)] == [2]
 
 
 def test_the_notebook_example(failed_run):
