@@ -57,7 +57,9 @@ def test_it_sees_what_python_would_show_it(project, target):
 @pytest.mark.parametrize(
     ("find", "name", "words"),
     [
-        (Script.from_path, "absent.py", "no such file"),
+        (Script.from_path, "absent.py", "no such file$"),
+        (Script.from_path, "python3", "leave out `python3`"),
+        (Script.from_path, "torchrun", "put it first"),
         (Script.from_path, "bin", r"has no __main__\.py"),
         (Script.from_module, "absent", "no such module"),
         (Script.from_module, "absent.train", "no such module"),

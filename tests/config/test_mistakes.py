@@ -119,6 +119,7 @@ def test_a_dict_gets_the_same_messages_without_lines(refusal):
 
 def test_a_dicts_flag_is_not_taken_for_a_name(refusal):
     assert refusal({"run_dir": False}) == "run_dir: should be a path, not False"
+    assert "cannot name a folder where file names are" in refusal({"run_dir": "\ud800"})
 
 
 def test_plugins_see_the_sound_settings_beside_a_mistake(refusal):

@@ -6,6 +6,7 @@ import builtins
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -27,7 +28,7 @@ class Script:
     def from_path(cls, path: str, arguments: list[str]) -> Script:
         absolute = Path(path).absolute()
         if not absolute.exists():
-            raise OpwatchError(f"cannot run {path}: no such file")
+            raise OpwatchError(f"cannot run {path}: no such file{_launcher_hint(path)}")
         sys.argv = [path, *arguments]
         lead_path_for(path, is_module=False)
         if importer := pkgutil.get_importer(str(absolute)):  # a folder or a zip file
@@ -94,6 +95,15 @@ def lead_path_for(script: str, is_module: bool) -> None:
         return
     if not sys.flags.safe_path:
         sys.path[0] = str(folder)  # in place of the launcher's own
+
+
+def _launcher_hint(name: str) -> str:
+    """For a whole training command that was pasted behind `opwatch run`."""
+    if re.fullmatch(r"python[\d.]*", name):
+        return f"; leave out `{name}`, since opwatch takes its place"
+    if name == "torchrun":
+        return "; put it first: torchrun ... -m opwatch run -c FILE SCRIPT"
+    return ""
 
 
 def _find_spec(name: str) -> ModuleSpec:

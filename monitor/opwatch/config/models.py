@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,7 +113,11 @@ class Settings(_Section):
         if not isinstance(path, str | Path):
             return path
         try:
+            os.fsencode(path)
             return Path(path).expanduser()
+        except UnicodeEncodeError as error:
+            problem = f"{str(path)!r} cannot name a folder where file names are {error.encoding}"
+            raise ValueError(problem) from None
         except RuntimeError:
             raise ValueError(f"the home folder in {str(path)!r} is unknown") from None
 
