@@ -1,6 +1,6 @@
 """Take distilgpt2 to 4-bit weights, list the layers that lose most, and train the loss back.
 
-    pip install 'opwatch[examples]'
+    pip install '.[examples]'
     python examples/fake_quant/distilgpt2.py
 
 alice.txt is Lewis Carroll's "Alice's Adventures in Wonderland" (1865, public domain), from the
