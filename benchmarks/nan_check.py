@@ -148,7 +148,10 @@ def replay(workloads, rounds):
         show_extras(workload, variants["replay"])
         for action in ("raise", "skip"):
             alone, saving = (
-                diagnosis_seconds(workload, action=action, bundle_mb=cap) / times["unwatched"]
+                statistics.median(
+                    diagnosis_seconds(workload, action=action, bundle_mb=cap) for _ in range(rounds)
+                )
+                / times["unwatched"]
                 for cap in (0, 256)
             )
             print(

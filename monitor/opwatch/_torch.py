@@ -167,6 +167,7 @@ def is_compile_wrapper(frame: Any) -> bool:
 
 # Modules
 
+conv2d_forward = nn.Conv2d._conv_forward
 _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",

@@ -119,7 +119,7 @@ def test_only_loaded_containers_are_built(node):
         codec.decode(node, iter([]))
 
 
-@pytest.mark.parametrize(("seed", "number"), list(enumerate([1, 48, 49, 130])))
+@pytest.mark.parametrize(("seed", "number"), list(enumerate([1, 4, 5, 120, 121, 250])))
 def test_packing_matches_the_bytes_of_each_tensor(seed, number, device):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     tensors = []

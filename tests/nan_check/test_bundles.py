@@ -62,6 +62,20 @@ def test_the_guilty_op_goes_wrong_again(build, device):
         assert not is_bad(bundle.args)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("divide", [torch.div, torch.Tensor.div_])
+def test_an_input_that_is_overwritten_later_is_saved_as_it_was(divide, dtype, device):
+    class Overwrites(Regressor):
+        def forward(self, x, y):
+            counts = torch.zeros(2, 3, dtype=dtype, device=device)
+            mean = divide(torch.zeros(3, device=device), counts[1])
+            counts.add_(5)
+            return super().forward(x, y) * mean.sum()
+
+    finding = stopped(poisoned_batches(device), Overwrites().to(device))
+    assert opwatch.load_bundle(finding.bundle).args[1].tolist() == [0, 0, 0]
+
+
 def test_a_bundle_holds_the_batch_and_the_random_state():
     batches = poisoned_batches("cpu", 0)
     extras = {

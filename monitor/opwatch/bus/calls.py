@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 
 from opwatch import _torch
 from opwatch.bus.models import Member, Models
-from opwatch.bus.source import NOWHERE, Site, find_site
+from opwatch.bus.source import LEAF_CODE, NOWHERE, Site, find_site
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +39,8 @@ class Calls:
 
     def __init__(self, models: Models, roots: RootListener) -> None:
         self.models = models
-        self.stack: list[tuple[str | None, Site]] = []
+        #: For each call, its module's path, its site, and any code from `LEAF_CODE`.
+        self.stack: list[tuple[str | None, Site, CodeType | None]] = []
         self.detailed = False  # follow every call, which only eager code allows
         self.locating = False  # and find the line of each
         self.interceptor: Interceptor | None = None
@@ -78,7 +80,7 @@ class Calls:
             site = find_site(sys._getframe(2), stack[-1][1] if stack else None)
             if outermost and self.rerun_site is not None:
                 site = self.rerun_site
-        stack.append((member.label, site))
+        stack.append((member.label, site, LEAF_CODE.get(type(module))))
         if not self.detailed:
             self.idle = True
         elif member.wrapper and (inner := _torch.uncompiled(module)) is not module:

@@ -49,8 +49,9 @@ class Locator:
         node = _torch.current_node()
         if node is not None and not self.updating:
             return self._locate_in_backward(name, node, frame, outputs)
-        module, enclosing = self._stack[-1] if self._stack else (None, None)
-        site = find_site(frame, enclosing)
+        module, site, leaf_code = self._stack[-1] if self._stack else (None, None, None)
+        if site is None or frame is None or frame.f_code is not leaf_code:
+            site = find_site(frame, site)
         if self.updating or self.in_backward:
             return Place(name, "optimizer" if self.updating else "backward", None, site, None)
         place = Place(name, "forward", module, site, None)
@@ -74,7 +75,7 @@ class Locator:
         recording = torch.is_grad_enabled()
         caller = _recomputing_frame(frame) if recording or self._stack else None
         if caller is not None:
-            module, enclosing = self._stack[-1] if self._stack else (self._owner(caller), None)
+            module, enclosing = self._stack[-1][:2] if self._stack else (self._owner(caller), None)
             place = Place(name, "forward", module, find_site(frame, enclosing), None)
         elif (forward := self._forward_of(node)) is not None:
             site = own_site(frame) or forward._site

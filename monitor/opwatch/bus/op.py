@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -87,8 +88,9 @@ class Op:
         """Every tensor argument."""
         return flatten((*self.args, *self.kwargs.values()))
 
-    def reads(self) -> list[Any]:
-        """The arguments whose values go into the outputs: tensors, lists of them, and scalars."""
-        if self.schema.opaque:
-            return self.inputs
-        return pick(self.schema.reads, self.args, self.kwargs)
+    def reads(self) -> Sequence[Any]:
+        """The tensors, and lists of them, whose values go into the outputs; among them, scalars."""
+        schema = self.schema
+        if schema.leading_reads and not self.kwargs:
+            return self.args[: schema.leading_reads]
+        return self.inputs if schema.opaque else pick(schema.reads, self.args, self.kwargs)

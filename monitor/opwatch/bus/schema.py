@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from opwatch import _torch
 
 Slot = tuple[int, str]  # an argument's position and name
 
+_SEQUENCES = (list, tuple)
 _UNMARKED_VIEWS = {"aten._unsafe_view", "aten.set_", "_c10d_functional.wait_tensor"}
 _UNMARKED_WRITES = dict.fromkeys(
     [
@@ -91,6 +93,8 @@ class Schema:
         )
         self.writes: tuple[Slot, ...] = tuple((i, a.name) for i, a in written)
         self._returns_writes = bool(returns) and all(_is_written(r) for r in returns)
+        self._writes_first = [at for at, _ in self.writes] == [0] and not written[0][1].kwarg_only
+        self._may_not_write = bool(unmarked)
         self._training = next(((i, a.name) for i, a in slots if a.name == "training"), None)
 
         unread = {i for i, a in written if a.is_out}
@@ -103,6 +107,8 @@ class Schema:
         self.reads: tuple[Slot, ...] = tuple(
             (i, a.name) for i, a in slots if i not in unread and _holds_values(a)
         )
+        #: If only scalars follow them, how many of those arguments lead the call. Otherwise 0.
+        self.leading_reads = _count_leading(self.reads, arguments)
         self.opaque = schema is None  # any argument may hold tensors
 
     @staticmethod
@@ -113,14 +119,18 @@ class Schema:
 
     def outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Tensor]:
         """The returned tensors, then those that were written and not returned."""
-        found = [result] if isinstance(result, Tensor) else flatten((result,))
+        if self._writes_first and result is args[0] and isinstance(result, Tensor):
+            return [result]
+        found = flatten(result if type(result) is tuple else (result,))
         if self.writes and not (self._returns_writes and len(found) == len(self.writes)):
             returned = {id(tensor) for tensor in found}
             found += [t for t in self.written(args, kwargs) if id(t) not in returned]
         return found
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        if self._training and self.name in _UNMARKED_WRITES and not args[self._training[0]]:
+        if self._writes_first and type(args[0]) is Tensor:
+            return [args[0]]
+        if self._may_not_write and self._training and not args[self._training[0]]:
             return []
         return flatten(pick(self.writes, args, kwargs))
 
@@ -133,11 +143,16 @@ def pick(slots: Iterable[Slot], args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def flatten(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        if type(value) is Parameter or isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += flatten(value)
     return found
+
+
+def _count_leading(reads: tuple[Slot, ...], arguments: list[Any]) -> int:
+    count = sum(at == number for number, (at, _) in enumerate(reads))
+    return 0 if any("Tensor" in str(arguments[at].type) for at, _ in reads[count:]) else count
 
 
 def _is_written(argument: Any) -> bool:

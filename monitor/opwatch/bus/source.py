@@ -8,10 +8,28 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+
+from opwatch import _torch
 
 Line = tuple[CodeType, int]  # with a bytecode offset: the line number is costly, and rarely needed
 Site = tuple[Line | None, Line | None]  # in the user's code, and in a library below it
 NOWHERE: Site = (None, None)
+
+#: Where PyTorch's commonest layers run their ops. None of the user's frames lies between there
+#: and the layer's call, so these ops have that call's site, and no frames need be walked.
+LEAF_CODE: dict[type, CodeType | None] = {
+    layer: getattr(function, "__code__", None)
+    for layer, function in [
+        (nn.Linear, nn.Linear.forward),
+        (nn.Conv2d, _torch.conv2d_forward),
+        (nn.BatchNorm2d, F.batch_norm),
+        (nn.LayerNorm, F.layer_norm),
+        (nn.ReLU, F.relu),
+        (nn.Dropout, F.dropout),
+    ]
+}
 
 _USER, _LIBRARY, _HIDDEN, _MODULE_CALL = range(4)
 _PACKAGE = Path(__file__).parent.parent

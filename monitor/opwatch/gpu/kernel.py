@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
+import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,26 @@ COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+_SIZE_AT, _WORDS_AT, _MOST_BYTES = 40, 48, 32_768
+
+
+class _Parameters(threading.local):
+    """Where a thread writes a launch's parameters. The driver copies them before it returns."""
+
+    def __init__(self) -> None:
+        memory = array("q", bytes(_WORDS_AT + _MOST_BYTES))
+        start = memory.buffer_info()[0]
+        header = _BUFFER_POINTER, start + _WORDS_AT, _BUFFER_SIZE, start + _SIZE_AT, _END
+        memory[:5] = array("q", header)
+        self.place = memory, start
+
+
+_parameters = _Parameters()
+
+
+@cache
+def _writer(words: int) -> Callable[..., None]:
+    return struct.Struct(f"{1 + words}q").pack_into
 
 
 def import_cupy() -> Any:
@@ -68,9 +89,8 @@ class Kernel:
     def launch(self, device: int, blocks: int, threads: int, words: Sequence[int]) -> None:
         """The same, for hot paths: `words` are the parameters as signed 64-bit integers."""
         driver, context, function, _ = self._loaded.get(device) or self._load(device)
-        packed = array("q", (_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 8 * len(words), *words))
-        address = packed.buffer_info()[0]
-        packed[1], packed[3] = address + 48, address + 40
+        memory, address = _parameters.place
+        _writer(len(words))(memory, _SIZE_AT, 8 * len(words), *words)
         stream = _torch.raw_stream(device)
         # The thread may be on another device, or be one of autograd's with no context yet.
         previous = driver.ctxGetCurrent()

@@ -24,6 +24,7 @@ from opwatch.scan.watchlist import Watchlist
 _SOURCE = resources.files(__package__).joinpath("nonfinite.cu").read_text(encoding="utf-8")
 _STRIDED = Kernel(_SOURCE, "strided")
 _DENSE = {size: Kernel(_SOURCE, f"dense_{size}") for size in (1, 2, 5, MAX_ENTRIES)}
+_ONE = _DENSE[1]
 # For each number of entries, the smallest kernel that takes them and the words that fill it up.
 _FITTING = {
     count: (_DENSE[size], [0] * (ENTRY_WORDS * (size - count)))
@@ -119,7 +120,7 @@ class Scanner:
             tensors, tolerated = [t for t, _ in pairs], [kinds for _, kinds in pairs]
             addresses = watchlist.addresses(tensors, tolerated)
         for device, positions, entries in watchlist.launches:
-            entries[::ENTRY_WORDS] = [addresses[at] for at in positions]
+            entries[::ENTRY_WORDS] = map(addresses.__getitem__, positions)
             lane = self._lanes.get(device) or self._open(device)
             lane.launch([0, alarm.address(device), 0, 0, *entries], positions, keep=False)
         for at in watchlist.others:
@@ -192,6 +193,21 @@ class Scanner:
                 words, tokens, blocks = words[:4], [], 0
         if tokens:
             lane.launch(words, tokens, keep)
+
+    def start_one(self, tensor: Tensor, token: Any, samples: int, alarm: Alarm | None) -> None:
+        """`start` for one request. Most ops make just one, and its loop costs as much again."""
+        entry, dense, tiles = layout_of(tensor.dtype, tensor.shape, tensor.stride())
+        lane = self._lanes.get(device := tensor.get_device())
+        if lane is None or not dense or entry[1] & COMPLEX or tensor.is_neg():
+            return self.start([(tensor, token)], samples, alarm)
+        with lane.lock:
+            lane.tokens.append(token)
+            lane.samples.append(samples)
+            slot = lane.slots.take()
+        flag = 0 if alarm is None else alarm.address(device)
+        blocks = tiles if tiles < lane.blocks else lane.blocks
+        job = slot, flag, samples, 1, tensor.data_ptr(), *entry, blocks
+        _ONE.launch(device, blocks, THREADS, job)
 
     def _open(self, device: int) -> _Lane:
         import_cupy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 #: The kinds of non-finite value, by their position in `Tally.counts`.
@@ -33,10 +34,15 @@ class Tally(NamedTuple):
     def from_slot(cls, words: list[int], samples: int) -> Tally:
         keys = [~word for word in words[4:7] if word]
         if samples > 64 * ROW_WORDS:
-            rows = sorted(word - 1 for word in words[7:] if word)
+            rows = tuple(sorted(word - 1 for word in words[7:] if word))
         else:
-            marked = [(at, word) for at, word in enumerate(words[7:]) if word]
-            rows = [64 * at + bit for at, word in marked for bit in range(64) if word >> bit & 1]
+            rows = _marked_in(*words[7:])
         first = tuple((key >> 2, key & 3) for key in keys)
         counts = words[0], words[1], words[2]
-        return cls(counts, first, samples if rows else 0, tuple(rows), not words[3])
+        return cls(counts, first, samples if rows else 0, rows, not words[3])
+
+
+@lru_cache(maxsize=64)  # once a value has spread, every op has the same rows
+def _marked_in(*bitmap: int) -> tuple[int, ...]:
+    marked = [(at, word) for at, word in enumerate(bitmap) if word]
+    return tuple(64 * at + bit for at, word in marked for bit in range(64) if word >> bit & 1)

@@ -1,21 +1,17 @@
 // Copies many runs of bytes in one launch: tensors into a send buffer, or a received buffer into
 // tensors. Every target is 16-byte aligned. A source may start anywhere, since it can be a slice.
 
-constexpr int RUNS = 48;
 constexpr int THREADS = 256;
 constexpr int LOADS = 4;                // in flight in each thread
 constexpr int TILE = THREADS * LOADS;   // 16-byte words that one block copies
 
-struct Run {
-    const unsigned char* source;
-    unsigned char* target;
-    long long bytes;
-    long long first_block;
-};
-
-struct Table {
+template <int RUNS> struct Table {
     long long count;
-    Run runs[RUNS];
+    unsigned char* buffer;
+    long long into_buffer;
+    unsigned char* tensor[RUNS];
+    long long offset[RUNS], bytes[RUNS];
+    long long end_block[RUNS];  // a run's blocks follow those of the run before
 };
 
 // The 16 bytes that start `skew` bytes into `low` and go on in `high`.
@@ -28,17 +24,18 @@ __device__ inline uint4 straddle(uint4 low, uint4 high, int skew) {
                       __funnelshift_r(c, d, bits), __funnelshift_r(d, e, bits));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_runs(const Table table) {
+template <int RUNS> __device__ __forceinline__ void copy_runs(const Table<RUNS>& table) {
     int index = 0;
-    for (int above = (int)table.count; above - index > 1;) {
-        const int middle = (index + above) / 2;
-        if (table.runs[middle].first_block <= blockIdx.x) index = middle;
-        else above = middle;
+    for (int last = (int)table.count - 1; index < last;) {
+        const int middle = (index + last) / 2;
+        if (blockIdx.x < table.end_block[middle]) last = middle;
+        else index = middle + 1;
     }
-    const unsigned char* source = table.runs[index].source;
-    unsigned char* target = table.runs[index].target;
-    const long long bytes = table.runs[index].bytes;
-    const long long tile = blockIdx.x - table.runs[index].first_block;
+    unsigned char* packed = table.buffer + table.offset[index];
+    const unsigned char* source = table.into_buffer ? table.tensor[index] : packed;
+    unsigned char* target = table.into_buffer ? packed : table.tensor[index];
+    const long long bytes = table.bytes[index];
+    const long long tile = blockIdx.x - (index ? table.end_block[index - 1] : 0);
 
     // Aligned loads of a skewed source also touch its first and last word's other bytes. An
     // aligned word never crosses a page, so the loads are safe, and those bytes are dropped.
@@ -65,3 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_runs(const Table tabl
     const long long last = words * 16 + threadIdx.x;
     if (tile == 0 && last < bytes) target[last] = source[last];
 }
+
+#define COPY(RUNS)                                                 \
+    extern "C" __global__ void __launch_bounds__(THREADS)          \
+        copy_##RUNS(const __grid_constant__ Table<RUNS> table) {   \
+        copy_runs(table);                                          \
+    }
+COPY(4)
+COPY(120)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import accumulate
+from operator import attrgetter
 
-import torch
+from torch import Tensor
 
 from opwatch.plugin import Kernel
 
 ALIGNMENT = 16
-_RUNS, _THREADS, _TILE_BYTES = 48, 256, 16384  # as in pack.cu
-_copy_runs = Kernel(files(__package__).joinpath("pack.cu").read_text("utf-8"), "copy_runs")
+_FEW, _MANY, _THREADS, _TILE_BYTES = 4, 120, 256, 16384  # as in pack.cu
+_SOURCE = files(__package__).joinpath("pack.cu").read_text("utf-8")
+_KERNELS = {runs: Kernel(_SOURCE, f"copy_{runs}") for runs in (_FEW, _MANY)}
+_nbytes = attrgetter("nbytes")
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def place(tensors: Sequence[torch.Tensor], start: int) -> list[int]:
+def place(tensors: Sequence[Tensor], start: int) -> list[int]:
     """Where each tensor goes if they follow each other from `start`, and where the last ends."""
     offsets = [start]
     for tensor in tensors:
@@ -26,55 +30,62 @@ def place(tensors: Sequence[torch.Tensor], start: int) -> list[int]:
     return offsets
 
 
-def pack(tensors: Sequence[torch.Tensor], offsets: Sequence[int], buffer: torch.Tensor) -> None:
+def pack(tensors: Sequence[Tensor], offsets: Sequence[int], buffer: Tensor) -> None:
     """Write the tensors' elements, row by row, at aligned `offsets` of a uint8 buffer."""
     if not buffer.is_cuda:
         return pack_reference(tensors, offsets, buffer)
-    device, base = buffer.device, buffer.data_ptr()
-    dense = [_dense(tensor, device) for tensor in tensors]
-    runs = zip(dense, offsets, strict=True)
-    _launch(device.index, [(t.data_ptr(), base + at, t.nbytes) for t, at in runs])
+    if not _are_dense(tensors, buffer):
+        tensors = [t if _are_dense([t], buffer) else _made_dense(t, buffer) for t in tensors]
+    _launch(buffer, offsets, tensors, into_buffer=True)
 
 
-def unpack(buffer: torch.Tensor, offsets: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+def unpack(buffer: Tensor, offsets: Sequence[int], tensors: Sequence[Tensor]) -> None:
     """Fill newly allocated tensors from `offsets` of the buffer."""
     if not buffer.is_cuda:
         return unpack_reference(buffer, offsets, tensors)
-    base, runs = buffer.data_ptr(), zip(tensors, offsets, strict=True)
-    _launch(buffer.device.index, [(base + at, t.data_ptr(), t.nbytes) for t, at in runs])
+    _launch(buffer, offsets, tensors, into_buffer=False)
 
 
-def pack_reference(
-    tensors: Sequence[torch.Tensor], offsets: Sequence[int], buffer: torch.Tensor
-) -> None:
+def pack_reference(tensors: Sequence[Tensor], offsets: Sequence[int], buffer: Tensor) -> None:
     for tensor, offset in zip(tensors, offsets, strict=True):
         buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(
             tensor.detach()
         )
 
 
-def unpack_reference(
-    buffer: torch.Tensor, offsets: Sequence[int], tensors: Sequence[torch.Tensor]
-) -> None:
+def unpack_reference(buffer: Tensor, offsets: Sequence[int], tensors: Sequence[Tensor]) -> None:
     for tensor, offset in zip(tensors, offsets, strict=True):
         tensor.view(-1).copy_(buffer[offset : offset + tensor.nbytes].view(tensor.dtype))
 
 
-def _dense(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The tensor with its values, in order, as the bytes at its address."""
-    lazy = tensor.is_conj() or tensor.is_neg()
-    if tensor.is_contiguous() and not lazy and tensor.device == device:
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+def _are_dense(tensors: Sequence[Tensor], buffer: Tensor) -> bool:
+    """Whether their values are, in order, the bytes at their addresses on the buffer's GPU."""
+    return (
+        all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_conj, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+        and {*map(Tensor.get_device, tensors)} <= {buffer.get_device()}
+    )
 
 
-def _launch(device: int, runs: list[tuple[int, int, int]]) -> None:
-    """The table travels as the kernel's parameters, so nothing is uploaded first."""
-    runs = [run for run in runs if run[2]]
-    for start in range(0, len(runs), _RUNS):
-        group, blocks = runs[start : start + _RUNS], 0
-        words = [len(group)]
-        for source, target, size in group:
-            words += (source, target, size, blocks)
-            blocks += -(-size // _TILE_BYTES)
-        _copy_runs.launch(device, blocks, _THREADS, words + [0] * (4 * (_RUNS - len(group))))
+def _made_dense(tensor: Tensor, buffer: Tensor) -> Tensor:
+    return buffer.new_empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def _launch(
+    buffer: Tensor, offsets: Sequence[int], tensors: Sequence[Tensor], into_buffer: bool
+) -> None:
+    """The table travels as the kernel's parameters, so nothing is uploaded first.
+
+    For small tensors the host is the limit, so Python handles whole columns and not each run.
+    """
+    device, base = buffer.get_device(), buffer.data_ptr()
+    for start in range(0, len(tensors), _MANY):
+        group = tensors[start : start + _MANY]
+        runs = _FEW if len(group) <= _FEW else _MANY
+        sizes, gap = list(map(_nbytes, group)), [0] * (runs - len(group))
+        ends = list(accumulate([-(-size // _TILE_BYTES) for size in sizes]))
+        words = [len(group), base, into_buffer, *map(Tensor.data_ptr, group), *gap]
+        words += *offsets[start : start + _MANY], *gap, *sizes, *gap, *ends, *gap
+        if ends[-1]:
+            _KERNELS[runs].launch(device, ends[-1], _THREADS, words)

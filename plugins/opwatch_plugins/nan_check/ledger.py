@@ -38,6 +38,8 @@ class Ledger:
         self._strict = strict
         self._max_call_bytes = self._call_room = max_call_bytes
         self._waiting: deque[tuple[list[Value], ScanResults]] = deque()
+        self._held: set[int] = set()  # the memory that the calls of unsettled values refer to
+        self._copied_bytes = 0
 
     def restart(self, keep_calls: bool = False) -> None:
         """Tensors have changed out of sight, so no tag holds any longer."""
@@ -61,13 +63,29 @@ class Ledger:
                 for value, tally in results.wait():
                     value.tally = tally
                 self._follow(values)
+            if not waiting:
+                self._held, self._copied_bytes = set(), 0
 
-    def copy_call(self, op: Op) -> OpCall | None:
-        """The op's arguments, with a copy of those that it is about to overwrite."""
-        if _bytes(op.inputs) > self._max_call_bytes:
-            return OpCall(op.name, op.schema.overload, op.args, op.kwargs)  # to be refused
+    def hold_call(self, op: Op) -> OpCall:
+        """The op's arguments, which stay as they are until its values are settled."""
+        self._held.update(map(_memory_of, op.inputs))
+        return OpCall(op.name, op.schema.overload, op.args, op.kwargs)
+
+    def copy_call(self, op: Op) -> OpCall:
+        """The same, with a copy of those that the op is about to overwrite."""
+        call, inputs = OpCall(op.name, op.schema.overload, op.args, op.kwargs), op.inputs
+        if _bytes(inputs) > self._max_call_bytes:
+            return call  # to be refused
         written = {id(tensor) for tensor in op.outputs}
-        return _copied(OpCall(op.name, op.schema.overload, op.args, op.kwargs), written)
+        self._held.update(_memory_of(tensor) for tensor in inputs if id(tensor) not in written)
+        self._copied_bytes += _bytes(op.outputs)
+        return _copied(call, written)
+
+    def release(self, tensors: list[Tensor]) -> None:
+        """Settle first if a call still needs what `tensors` hold, or copies have piled up."""
+        piled_up = self._copied_bytes > self._max_call_bytes
+        if piled_up or not self._held.isdisjoint(map(_memory_of, tensors)):
+            self.settle(wait=True)
 
     def _follow(self, values: list[Value]) -> None:
         flow, nothing = self.flow, list[Value]()
@@ -133,6 +151,14 @@ def _tensors(value: Any) -> list[Tensor]:
         items = value.values() if isinstance(value, dict) else value
         return [tensor for item in items for tensor in _tensors(item)]
     return [value] if isinstance(value, Tensor) else []
+
+
+def _memory_of(tensor: Tensor) -> int:
+    stored = Scanner.readable(tensor)
+    try:
+        return (tensor if stored is None else stored).untyped_storage().data_ptr()
+    except RuntimeError:  # it has no storage of its own
+        return 0
 
 
 def _bytes(tensors: list[Tensor]) -> int:

@@ -68,6 +68,9 @@ class Rule:
         self.is_fused_update = base in ("_fused_adam", "_fused_adamw", "_fused_sgd")
         #: None of the above calls for a closer look at the op's arguments.
         self.is_plain = not (self.moves or self.is_tame or self.tame_within or self.has_pole)
+        self.minds_scalars = self.pointwise or not self.is_plain
+        #: The tracer has found that it calls for no special care.
+        self.is_usual = False
         #: The last epoch in which its outputs are taken to be non-finite, since one was lately.
         self.suspect_until = -1
 

@@ -62,12 +62,11 @@ class Tags:
             return None
         storage = tensor.untyped_storage()
         known: Value | None = getattr(storage, self.name, None)
-        whole = tensor.nbytes == storage.nbytes()
-        fresh = known is not None and known.until >= self._ledger.epoch
-        if known is not None and fresh and not known.vague and (whole or not known.suspect):
+        holds = known is not None and known.until >= self._ledger.epoch and not known.vague
+        if known and holds and (not known.suspect or tensor.nbytes == storage.nbytes()):
             return known
         value = self._look(tensor, known, place, jobs)
-        if whole:
+        if tensor.nbytes == storage.nbytes():
             setattr(storage, self.name, value)
         return value
 

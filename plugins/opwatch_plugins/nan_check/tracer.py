@@ -49,12 +49,12 @@ class Tracer:
         """What an op overwrites has to be looked at before it runs."""
         schema = op.schema
         rule = self._rules.get(schema) or self._learn(op)
+        if keeps_calls := self._ledger.keeps_calls:
+            self._ledger.release(op.outputs)
         if schema.collective or schema.uninitialised or not any(map(is_float, op.outputs)):
             return
-        call = None
-        if self._ledger.keeps_calls:
-            self._ledger.settle(wait=True)  # earlier ops may have read what is overwritten
-            call = None if rule.moves and not rule.casts else self._ledger.copy_call(op)
+        can_be_guilty = rule.casts or not rule.moves
+        call = self._ledger.copy_call(op) if keeps_calls and can_be_guilty else None
         if self._scope is None or self._includes(op.place):
             self._tags.follow_pass()
             jobs: Jobs = []
@@ -66,6 +66,10 @@ class Tracer:
     def on_op(self, op: Op) -> None:
         schema, place = op.schema, op.place
         rule = self._rules.get(schema) or self._learn(op)
+        is_usual = rule.is_usual and type(op.result) is Tensor and not self._ledger.keeps_calls
+        if is_usual and (output := _readable(op.result)) is not None:
+            self._record_usual(op, rule, output)
+            return
         early = self._before_writing.pop(place, None) if schema.writes else None
         if schema.collective:
             self._leave_vague(op, rule, REMOTE, [*op.inputs, *op.outputs])
@@ -81,6 +85,33 @@ class Tracer:
                 *filter(None, map(self._tags.peek, op.inputs))
             ]
 
+    def _record_usual(self, op: Op, rule: Rule, output: Tensor) -> None:
+        """`_record` for the four ops in five that make one new tensor, in half the time."""
+        written, large = odd_scalars(op.args) if rule.minds_scalars else (0, False)
+        if written:
+            return self._record(op, rule, [(0, output)], None)
+        tags, ledger = self._tags, self._ledger
+        tags.follow_pass()
+        jobs: Jobs = []
+        parents = self._parents(op, rule, jobs)[0]
+        if rule.moves and is_safe(op, rule, output, large):
+            value = self._move(op, rule, parents, output, jobs)
+        elif not rule.is_plain and is_tame(op, rule, parents):
+            value = tags.unscanned(op.place, rule, parents, output)
+            value.sort = COMPUTED
+        else:
+            value = Value(op.place, rule, parents, tags.moment, ledger.epoch, output)
+            if rule.moves and not (rule.casts and narrows(op, output, 0)):
+                value.sort = MOVED
+            tags.scan(output, value, jobs)
+        setattr(output.untyped_storage(), tags.name, value)
+        if len(jobs) == 1:
+            self._scanner.start_one(*jobs[0], tags.moment.samples, tags.any_output)
+        elif jobs:
+            self._scanner.start(jobs, tags.moment.samples, tags.any_output)
+        if len(ledger.open) > MAX_OPEN_VALUES:
+            self._make_room()
+
     def _record(
         self,
         op: Op,
@@ -93,10 +124,8 @@ class Tracer:
         jobs: Jobs = []
         groups, call = early or (self._parents(op, rule, jobs), None)
         if ledger.keeps_calls and not schema.writes:
-            call = OpCall(place.name, schema.overload, op.args, op.kwargs)
-        written, large = (
-            (0, False) if rule.is_plain and not rule.pointwise else odd_scalars(op.args)
-        )
+            call = ledger.hold_call(op)
+        written, large = odd_scalars(op.args) if rule.minds_scalars else (0, False)
         updates = place.phase == "optimizer" and bool(schema.writes)
         may_spare = not (rule.is_plain or written or updates)
         count = len(groups)
@@ -132,12 +161,17 @@ class Tracer:
                 tags.overwrite(output, value, place, updates)
             else:
                 setattr(storage, tags.name, value)
-        if jobs:
-            alarm = self._updated_weights if updates else tags.any_output
+        alarm = self._updated_weights if updates else tags.any_output
+        if len(jobs) == 1:
+            self._scanner.start_one(*jobs[0], tags.moment.samples, alarm)
+        elif jobs:
             self._scanner.start(jobs, tags.moment.samples, alarm)
         if len(ledger.open) > (HELD_VALUES if ledger.keeps_calls else MAX_OPEN_VALUES):
-            self._before_writing.clear()  # those of ops that raised
-            ledger.settle(wait=ledger.keeps_calls)
+            self._make_room()
+
+    def _make_room(self) -> None:
+        self._before_writing.clear()  # those of ops that raised
+        self._ledger.settle(wait=self._ledger.keeps_calls)
 
     def _move(self, op: Op, rule: Rule, parents: list[Value], output: Tensor, jobs: Jobs) -> Value:
         arriving = (
@@ -232,7 +266,11 @@ class Tracer:
         return self._scope.includes(place.name, place.module, place.phase)
 
     def _learn(self, op: Op) -> Rule:
-        return self._rules.setdefault(op.schema, Rule(op.name, op.schema.pointwise))
+        schema = op.schema
+        rule = Rule(op.name, schema.pointwise)
+        special = schema.writes or schema.collective or schema.uninitialised or schema.per_tensor
+        rule.is_usual = not (special or rule.has_pole or self._scope)
+        return self._rules.setdefault(schema, rule)
 
 
 def _readable_of(tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
