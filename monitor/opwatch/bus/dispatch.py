@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opwatch import _torch
 from opwatch.bus.calls import Calls
+from opwatch.bus.collector import Collector
 from opwatch.bus.locator import Locator
 from opwatch.bus.op import Op
 from opwatch.bus.schema import Schema
@@ -44,7 +45,7 @@ class Listener:
 class Bus(_torch.DispatchMode):
     def __init__(self, calls: Calls) -> None:
         super().__init__()
-        self.locator = Locator(calls)
+        self.locator, self.collector = Locator(calls), Collector()
         self.active = False
         self._calls = calls
         self._for_ops: tuple[Listener, ...] = ()
@@ -59,9 +60,11 @@ class Bus(_torch.DispatchMode):
             self.active = self._calls.locating = bool(self._for_ops)
             if self.active:
                 self.locator.restart()
+                self.collector.postpone()
                 _torch.add_mode(self)
             else:
                 _torch.remove_mode(self)
+                self.collector.resume()
         self._calls.detailed = self.active or module_values
         if self._calls.detailed and self._eager is None:
             self._eager = ExitStack()
@@ -99,6 +102,8 @@ class Bus(_torch.DispatchMode):
             self.configure((), was_detailed)
             self._show_to(before)
             self.active, calls.locating, calls.idle = was_active, was_active, was_idle
+            if was_active:
+                self.collector.postpone()
 
     def announce(self, name: str, source: Tensor, result: Tensor) -> None:
         """Show work that was done out of sight as one op. Call it inside a pause."""

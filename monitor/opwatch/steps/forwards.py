@@ -29,7 +29,7 @@ class Forwards:
             return None
         tracker.updates.forget_failed()
         tracker.intake.calls_hidden = False
-        with tracker.bus.paused():
+        with tracker.bus.collector.catching_up(), tracker.bus.paused():
             self._inspect_callers()
             evaluation = is_evaluation(module, tracker.pairing.front(), tracker.optimizers)
             handed = tracker.pairing.for_call(id(module), arguments, evaluation)

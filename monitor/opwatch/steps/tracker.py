@@ -150,7 +150,7 @@ class Tracker:
         undo = step._undo and self.snapshot.taken
         self.events.muted.clear()
         try:
-            with self.bus.paused():
+            with self.bus.collector.catching_up(), self.bus.paused():
                 if undo:
                     self._undo(step)
                 self._skips_in_a_row = self._skips_in_a_row + 1 if undo else 0
