@@ -165,7 +165,9 @@ class Scanner:
 
         Without `keep`, only `alarm` shows the result, and each token is the kinds to tolerate.
         """
-        first = requests[0][0]
+        first, token = requests[0]
+        if keep and len(requests) == 1 and self._start_alone(first, token, samples, alarm):
+            return
         device = first.get_device()
         lane = self._lanes.get(device) or self._open(device)
         words = [0, 0 if alarm is None else alarm.address(device), samples, 0]
@@ -194,12 +196,12 @@ class Scanner:
         if tokens:
             lane.launch(words, tokens, keep)
 
-    def start_one(self, tensor: Tensor, token: Any, samples: int, alarm: Alarm | None) -> None:
-        """`start` for one request. Most ops make just one, and its loop costs as much again."""
+    def _start_alone(self, tensor: Tensor, token: Any, samples: int, alarm: Alarm | None) -> bool:
+        """What most ops need, in half the time. False if the tensor needs more care."""
         entry, dense, tiles = layout_of(tensor.dtype, tensor.shape, tensor.stride())
         lane = self._lanes.get(device := tensor.get_device())
         if lane is None or not dense or entry[1] & COMPLEX or tensor.is_neg():
-            return self.start([(tensor, token)], samples, alarm)
+            return False
         with lane.lock:
             lane.tokens.append(token)
             lane.samples.append(samples)
@@ -208,6 +210,7 @@ class Scanner:
         blocks = tiles if tiles < lane.blocks else lane.blocks
         job = slot, flag, samples, 1, tensor.data_ptr(), *entry, blocks
         _ONE.launch(device, blocks, THREADS, job)
+        return True
 
     def _open(self, device: int) -> _Lane:
         import_cupy()

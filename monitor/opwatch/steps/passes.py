@@ -107,6 +107,16 @@ class Pass:
         return self.calls[0].arguments if self.calls else None
 
     @property
+    def grad_enabled(self) -> bool:
+        """Whether any model call had gradients on."""
+        return any(call.grad_enabled for call in self.calls)
+
+    @property
+    def can_rerun(self) -> bool:
+        """False if a model's inputs came out of another graph, and so were not kept."""
+        return all(call.arguments is not None for call in self.calls)
+
+    @property
     def fields(self) -> dict[str, Any]:
         """Those of the batch, or if it has none the tensors that the model was called with."""
         if self.batch is not None and self.batch.fields:

@@ -195,7 +195,7 @@ def _left_out(step: Step, complete: bool, error: str | None) -> str | None:
         return f"run again, the model raised {error}"
     if complete:
         return None
-    if any(call.arguments is None for each in step.passes for call in each.calls):
+    if not all(each.can_rerun for each in step.passes):
         return "a model whose inputs have gradients could not be run again, and the rest was clean"
     return (
         "the model's output does not hold the loss, so only the model could be run again, "

@@ -209,7 +209,7 @@ class NanCheck:
         """On a GPU the answer is read with the next step's, which saves a wait."""
         guard = self._guard
         if not self._updating:
-            with_gradients = any(call.grad_enabled for each in step.forwards for call in each.calls)
+            with_gradients = any(each.grad_enabled for each in step.forwards)
             if with_gradients and not (step.passes or self._context.optimizers):
                 self._updated_in = step.index  # by hand, if at all, from `autograd.grad`
                 self._check_alone()

@@ -86,7 +86,7 @@ class Tracer:
             ]
 
     def _record_usual(self, op: Op, rule: Rule, output: Tensor) -> None:
-        """`_record` for the four ops in five that make one new tensor, in half the time."""
+        """`_record` for an op that makes one new tensor, as most do, in half the time."""
         written, large = odd_scalars(op.args) if rule.minds_scalars else (0, False)
         if written:
             return self._record(op, rule, [(0, output)], None)
@@ -105,9 +105,7 @@ class Tracer:
                 value.sort = MOVED
             tags.scan(output, value, jobs)
         setattr(output.untyped_storage(), tags.name, value)
-        if len(jobs) == 1:
-            self._scanner.start_one(*jobs[0], tags.moment.samples, tags.any_output)
-        elif jobs:
+        if jobs:
             self._scanner.start(jobs, tags.moment.samples, tags.any_output)
         if len(ledger.open) > MAX_OPEN_VALUES:
             self._make_room()
@@ -161,10 +159,8 @@ class Tracer:
                 tags.overwrite(output, value, place, updates)
             else:
                 setattr(storage, tags.name, value)
-        alarm = self._updated_weights if updates else tags.any_output
-        if len(jobs) == 1:
-            self._scanner.start_one(*jobs[0], tags.moment.samples, alarm)
-        elif jobs:
+        if jobs:
+            alarm = self._updated_weights if updates else tags.any_output
             self._scanner.start(jobs, tags.moment.samples, alarm)
         if len(ledger.open) > (HELD_VALUES if ledger.keeps_calls else MAX_OPEN_VALUES):
             self._make_room()
