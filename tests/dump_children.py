@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import opwatch
 from dump_support import Net, batches, config, rows, train
 
 HEAD = {"y": "module:head"}
@@ -34,6 +35,29 @@ def killed(format, hangs):
             yield batch
 
     train(config(dump={"fields": HEAD, "format": format, "flush_seconds": 0.05}), data())
+
+
+def killed_after_a_checkpoint(device):
+    """Nothing is due to be flushed for a day."""
+    late = {"flush_seconds": 86400}
+    dump = {"fields": HEAD, "params": ["head.bias"], **late}
+    stats = {"select": ["module:head"], "evaluation": True, **late}
+    settings = config(
+        dump=dump,
+        text=dump | {"use": "dump", "format": "text"},
+        tensor_stats=stats | {"format": "parquet"},
+        logged=stats | {"use": "tensor_stats"},
+    )
+    model = Net().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with opwatch.Monitor(settings, model, optimizer) as monitor:
+        for batch in monitor.batches(batches(3, device=device)):
+            model(batch["x"]).sum().backward()
+            optimizer.step()
+        for batch in monitor.batches(batches(1, start=24, device=device), training=False):
+            model(batch["x"])
+        assert monitor.state_dict()["step"] == 3
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def out_of_room(format):

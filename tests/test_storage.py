@@ -37,6 +37,21 @@ def test_a_full_spool_refuses_or_waits(seconds, size):
     assert done == ["waited"]
 
 
+def test_a_flush_waits_for_the_jobs_but_not_after_an_error_or_the_end():
+    done = []
+    spool = Spool(lambda: done.append("flush"), 1000, max_bytes=10)
+    spool.put(lambda: time.sleep(0.05) or done.append("job"), 1)
+    spool.flush()
+    assert done == ["job", "flush"]
+    spool.put(lambda: time.sleep(0.05) or 1 / 0, 1)
+    spool.flush()
+    assert isinstance(spool.error, ZeroDivisionError)
+    closed = Spool(lambda: done.append("late"), 1000, max_bytes=10)
+    closed.close()
+    closed.flush()
+    assert done == ["job", "flush"]
+
+
 def test_an_error_frees_whoever_waits():
     done = []
     spool = Spool(lambda: None, 60, max_bytes=1)

@@ -88,6 +88,15 @@ def on_step_end(step: Step) -> None:
 
 
 @hookspec
+def on_checkpoint() -> None:
+    """`monitor.state_dict()` was called. Write out what is held back of the finished steps.
+
+    Fires before `state_dict`, at any point between `on_start` and `on_close`, and maybe on one
+    rank alone. Undoing a step does not fire it.
+    """
+
+
+@hookspec
 def state_dict() -> dict[str, Any] | None:
     """Return the state to save in a checkpoint, or to go back to when a step is undone.
 

@@ -95,10 +95,16 @@ class Monitor:
         replace(undo, DataLoader, "__iter__", watched_iter(self._tracker.feed))
 
     def state_dict(self) -> dict[str, Any]:
-        """The next step's index and a copy of every plugin's state, to save with a checkpoint."""
+        """The next step's index and a copy of every plugin's state, to save with a checkpoint.
+
+        A resumed run does not repeat the finished steps, so this waits for their records' files.
+        """
         tracker = self._tracker
         updated = tracker.step is not None and bool(tracker.step._stepped)
         with tracker.bus.paused():
+            if tracker.attached:
+                with tracker.events.unmuted():  # a rewound step must not silence earlier ones
+                    tracker.host.hook.on_checkpoint()
             plugins = tracker.host.state()
         return {"version": STATE_VERSION, "step": tracker.index + updated, "plugins": plugins}
 

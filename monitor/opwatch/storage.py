@@ -45,6 +45,13 @@ class Spool:
                 self._changed.notify_all()
         return True
 
+    def flush(self) -> None:
+        """Return once every job is finished and flushed, or the work has ended in an error."""
+        with self._changed:
+            if not self._closing:
+                self.put(self._flush, 0)
+                self._changed.wait_for(lambda: not self._jobs)
+
     def close(self) -> None:
         """Finish every job, flush, and end the thread."""
         with self._changed:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -83,6 +83,14 @@ class EventLog:
         processors = [structlog.processors.format_exc_info, partial(self._record, plugin)]
         logger: FilteringBoundLogger = _BoundLogger(None, processors, {})
         return logger
+
+    @contextmanager
+    def unmuted(self) -> Iterator[None]:
+        muted, self.muted = self.muted, set()
+        try:
+            yield
+        finally:
+            self.muted = muted
 
     def close(self) -> None:
         with self._lock:

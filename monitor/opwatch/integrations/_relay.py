@@ -29,7 +29,7 @@ class Relay:
     """Keeps every warning and error, and each tensor's latest statistics, until they are taken."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # plugins also log from autograd's threads and their own
+        self._lock = threading.RLock()  # plugins also log from autograd's threads and their own
         self._alerts: list[Alert] = []
         self._counts = Counter[str]()
         self._latest: dict[tuple[str | None, str, str], Event] = {}  # by plugin, name and call

@@ -74,7 +74,9 @@ class Session:
         if state is not None:
             self.load(state)
         saved = {} if state is None else state["plugins"]
-        if fresh := [key for key in self.monitor.state_dict()["plugins"] if key not in saved]:
+        with tracker.bus.paused():
+            fresh = [key for key in tracker.host.state() if key not in saved]
+        if fresh:
             tracker.warn_once(
                 "state_missing",
                 f"{checkpoint} has no state of {', '.join(fresh)}: it was saved without "

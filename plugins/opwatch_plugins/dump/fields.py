@@ -50,7 +50,8 @@ class Fields:
         self._checked: set[tuple[str, str]] = set()
         self._names: dict[tuple[str, str], str] = {}
         self._columns: dict[str, list[str]] = {name: [] for name in config.fields}
-        self._lock = threading.Lock()  # backward runs on a thread for each GPU
+        # Backward runs on a thread for each GPU, and a signal handler may take a checkpoint.
+        self._lock = threading.RLock()
 
     def see(self, name: str, selected: Selected) -> None:
         batch, key = selected.batch or _NO_BATCH, (name, selected.name)

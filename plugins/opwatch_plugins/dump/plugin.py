@@ -95,6 +95,12 @@ class Dump:
         self._end_step()
 
     @hookimpl
+    def on_checkpoint(self) -> None:
+        # Trainers evaluate just before they save, and do not do so again when they resume.
+        self._writer.put(self._fields.take(self._context.step, training=False))
+        self._writer.flush()
+
+    @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         try:
             self._end_step()  # a step that raised is the one people want

@@ -53,6 +53,11 @@ class Writer:
         message = f"the dump stops and training goes on: {cause}"
         self._context.log.warning("dump_stopped", reason=reason, message=message)
 
+    def flush(self) -> None:
+        if self._open is not None:
+            self._open[1].flush()
+        self.check()
+
     def close(self) -> dict[str, int]:
         """Returns how much was queued and dropped."""
         if self._open is not None:

@@ -44,6 +44,11 @@ class Output:
             self._queue(partial(self._board.add, records), records)
         self._check()
 
+    def flush(self) -> None:
+        if self._spool is not None:
+            self._spool.flush()
+        self._check()
+
     def close(self) -> None:
         if self._spool is not None:
             if self._board is not None:

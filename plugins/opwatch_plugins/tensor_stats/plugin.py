@@ -129,6 +129,11 @@ class TensorStats:
         self._read()
 
     @hookimpl
+    def on_checkpoint(self) -> None:
+        self._read(keep=0)
+        self._output.flush()
+
+    @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         try:
             self._end_evaluation()
