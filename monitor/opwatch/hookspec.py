@@ -6,7 +6,7 @@ the ops that a hook runs itself stay off the bus.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -85,6 +85,15 @@ def before_update(step: Step) -> None:
 @hookspec
 def on_step_end(step: Step) -> None:
     """A step is over, applied or skipped. Fires once, however often the step ran."""
+
+
+@hookspec
+def stats_for_loggers() -> Iterable[Mapping[str, Any]] | None:
+    """A trainer is about to log. Return the latest statistics that are in no event, each once.
+
+    A record has `step`, `name` and the other fields that a `_stats` event would have. Fires only
+    under a trainer's callback, on rank 0, and for the last time after `on_close`.
+    """
 
 
 @hookspec

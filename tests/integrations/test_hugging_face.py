@@ -176,9 +176,37 @@ def test_the_statistics_of_any_plugin_reach_the_loggers():
     }
 
 
-def test_statistics_in_parquet_say_that_they_stay_there():
-    trained(OpwatchCallback(config(tensor_stats={"format": "parquet"})), logs := Logs())
-    assert "format: events" in logs.seen["opwatch/stats_not_relayed/message"][1]
+def test_statistics_in_parquet_reach_the_loggers_like_events():
+    def logged(format):
+        stats = {"select": ["module:head", "param:*"], "every_steps": 3, "evaluation": True}
+        settings = config(format, tensor_stats=stats | {"format": format})
+        options = {"held_out": Samples(2), "eval_strategy": "steps", "eval_steps": 3}
+        trained(OpwatchCallback(settings), logs := Logs(), logging_steps=1, **options)
+        assert not warnings(format)
+        return {key: value for key, value in logs.seen.items() if "opwatch" in key}
+
+    shown = logged("parquet")
+    assert shown == logged("events")
+    assert list(shown["opwatch/tensor_stats/module/head/call_1/std"]) == [1, 4]
+    assert not read_events("parquet", "tensor_stats")
+
+
+def test_a_bad_record_for_the_loggers_is_its_plugins_failure():
+    class Nameless:
+        def __init__(self, config, context): ...
+
+        @opwatch.hookimpl
+        def stats_for_loggers(self):
+            yield {"step": 0, "name": "kept", "share": torch.tensor(0.5)}
+            yield {"step": 0, "share": 0.5}
+
+    with pytest.raises(opwatch.PluginError, match=r"'mine' failed in stats_for_loggers.*`name`"):
+        trained(OpwatchCallback(config(mine={"use": Nameless})), max_steps=2, logging_steps=1)
+    assert is_detached()
+    optional = {"use": Nameless, "on_error": "disable"}
+    trained(OpwatchCallback(config(mine=optional)), logs := Logs(), max_steps=2, logging_steps=1)
+    assert logs.seen["opwatch/mine/kept/share"] == {1: 0.5}
+    assert list(logs.seen["opwatch/plugin_disabled"].values()) == [1]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -164,6 +164,7 @@ def test_a_second_fit_and_a_checkpoint_after_the_first_go_on_with_the_state():
 def test_findings_and_statistics_reach_the_loggers():
     stats = {"select": ["param:head.weight"]}
     settings = config(nan_check={"action": "skip"}, tensor_stats=stats, fake_quant=QUANTIZED)
+    settings["plugins"]["filed"] = stats | {"use": "tensor_stats", "format": "parquet"}
     loggers = [TensorBoardLogger("board"), CSVLogger("csv")]
     fitted(OpwatchCallback(settings), data=Samples(20, [9]), logger=loggers, log_every_n_steps=2)
     shown = board(loggers[0].log_dir)
@@ -171,6 +172,7 @@ def test_findings_and_statistics_reach_the_loggers():
     assert "doc-9" in shown["opwatch/nonfinite/message"][2]
     for event, tag, field in (
         ("tensor_stats", "opwatch/tensor_stats/param/head.weight/l2", "l2"),
+        ("tensor_stats", "opwatch/filed/param/head.weight/l2", "l2"),
         ("quant_stats", "opwatch/fake_quant/input/head/snr_db", "snr_db"),
     ):
         logged = {e["step"]: e[field] for e in read_events("run", event)}

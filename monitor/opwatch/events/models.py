@@ -169,12 +169,6 @@ class StateNotSaved(_Warning):
     event: Literal["state_not_saved"]
 
 
-class StatsNotRelayed(_Warning):
-    """Statistics go to Parquet, so they do not reach a [trainer's](trainers.md) loggers."""
-
-    event: Literal["stats_not_relayed"]
-
-
 class EventsLost(_Warning):
     """The disk takes events again, after it has refused some."""
 

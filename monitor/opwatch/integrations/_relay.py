@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from opwatch.events.encoding import plain
 from opwatch.events.finding import Finding
 from opwatch.events.writer import QUIET_LEVELS, Event
 
@@ -15,6 +17,7 @@ _PREFIX = "opwatch"
 _NOT_FINITE = ("nan", "inf", "-inf")  # as the log spells them
 
 Alert = tuple[int, str, str]  # the step, the event's name, its message
+Fields = Mapping[str, Any]
 
 
 @dataclass
@@ -32,7 +35,8 @@ class Relay:
         self._lock = threading.RLock()  # plugins also log from autograd's threads and their own
         self._alerts: list[Alert] = []
         self._counts = Counter[str]()
-        self._latest: dict[tuple[str | None, str, str], Event] = {}  # by plugin, name and call
+        # By plugin, name and call: the step and the fields.
+        self._latest: dict[tuple[str | None, str, str], tuple[int, Fields]] = {}
 
     @property
     def has_alerts(self) -> bool:
@@ -46,8 +50,20 @@ class Relay:
             if event.level not in QUIET_LEVELS:
                 message = fields.get("message") or json.dumps(fields)
                 self._alerts.append((event.step, event.name, str(message)))
-            elif event.name.endswith("_stats") and "name" in fields and fields.get("training", 1):
-                self._latest[event.plugin, str(fields["name"]), str(fields.get("call", 0))] = event
+            elif event.name.endswith("_stats") and "name" in fields:
+                self._keep(event.plugin, event.step, fields)
+
+    def collect(self, plugin: str, ask: Callable[[], Iterable[Fields] | None]) -> None:
+        """The records of a plugin's `stats_for_loggers`."""
+        for fields in map(plain, ask() or ()):
+            if not (type(fields) is dict and type(fields.get("step")) is int and "name" in fields):
+                raise ValueError(f"a record needs a whole `step` and a `name`, unlike {fields!r}")
+            self._keep(plugin, fields["step"], fields)
+
+    def _keep(self, plugin: str | None, step: int, fields: Fields) -> None:
+        if fields.get("training", True):
+            with self._lock:
+                self._latest[plugin, str(fields["name"]), str(fields.get("call", 0))] = step, fields
 
     def add(self, finding: Finding) -> None:
         """A finding that another rank has logged."""
@@ -71,11 +87,11 @@ class Relay:
             entries[step].scalars[f"{_PREFIX}/{name}"] = self._counts[name]
             texts, tag = entries[step].texts, f"{_PREFIX}/{name}/message"
             texts[tag] = f"{texts[tag]}\n\n{message}" if tag in texts else message
-        for (plugin, name, call), event in latest.items():
+        for (plugin, name, call), (step, fields) in latest.items():
             stem = f"{_PREFIX}/{plugin}/{_tag(name)}" + (f"/call_{call}" if call != "0" else "")
-            for key, value in event.fields.items():
+            for key, value in fields.items():
                 if isinstance(value, float) or (value in _NOT_FINITE and key != "name"):
-                    entries[event.step].scalars[f"{stem}/{key}"] = float(value)
+                    entries[step].scalars[f"{stem}/{key}"] = float(value)
         return dict(sorted(entries.items()))
 
 

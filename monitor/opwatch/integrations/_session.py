@@ -14,7 +14,6 @@ from opwatch.batches.batch import Batch
 from opwatch.batches.stream import Stream
 from opwatch.config import RunConfig
 from opwatch.errors import ConfigError, NonFiniteError
-from opwatch.events.writer import Event
 from opwatch.integrations._relay import Entry, Relay
 from opwatch.integrations._saving import State
 from opwatch.monitor import Monitor
@@ -39,7 +38,7 @@ class Session:
         self._training, self._evaluation = Stream(True), Stream(False)
         self._published_at = step
         self._checked = False
-        self.tracker.events.subscribers += [self._relay.see, self._notice_parquet]
+        self.tracker.events.subscribers.append(self._relay.see)
 
     def start(self) -> None:
         for key in self.tracker.host.functions("wrap_batches"):
@@ -135,7 +134,11 @@ class Session:
         self._send(statistics=True, together=True)
 
     def _send(self, statistics: bool, together: bool) -> None:
+        host = self.tracker.host
         with self.tracker.bus.paused():
+            if statistics and self.tracker.events.rank == 0:
+                for key, ask in host.bare_functions("stats_for_loggers").items():
+                    host.guards[key].call("stats_for_loggers", self._relay.collect, key, ask)
             entries = self._relay.take(statistics, self.tracker.ranks.share if together else None)
             for step, entry in entries.items() if self.tracker.events.rank == 0 else ():
                 self._publish(step, entry)
@@ -143,14 +146,6 @@ class Session:
     def _missing(self, batch: Batch) -> dict[str, str]:
         named = {"sample_id": batch.layout.sample_id, "sample_content": batch.layout.sample_content}
         return {setting: key for setting, key in named.items() if key and key not in batch.fields}
-
-    def _notice_parquet(self, event: Event) -> None:
-        if event.name == "tensor_stats_files":
-            self.tracker.warn_once(
-                "stats_not_relayed",
-                f"{event.plugin} writes Parquet, so its statistics do not reach the trainer's "
-                "loggers. To have them there, raise every_steps or set `format: events`",
-            )
 
 
 def refuse_second_monitor() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from opwatch.plugin import Context, ParquetParts, Spool
 from opwatch_plugins.tensor_stats.config import TensorStatsConfig
@@ -21,6 +22,7 @@ class Output:
         self._parts: ParquetParts | None = None
         self._board: Board | None = None
         self._spool: Spool | None = None
+        self._unlogged: Records | None = None  # the latest of training that went to Parquet
         self._stopped = False
         if config.tensorboard:
             import_tensorboard()  # fails before training starts
@@ -38,11 +40,17 @@ class Output:
                 context.log.info("tensor_stats", step=records.step, **fields)
         else:
             self._queue(partial(_add, self._parts, records, context.attempt, context.rank), records)
+            if records.training:
+                self._unlogged = records
         if config.tensorboard and records.training:
             # pandas skips a folder that starts with "_" when it reads the one above.
             self._board = self._board or Board(folder / "_tensorboard" / f"rank-{context.rank:03d}")
             self._queue(partial(self._board.add, records), records)
         self._check()
+
+    def take_unlogged(self) -> list[dict[str, Any]]:
+        records, self._unlogged = self._unlogged, None
+        return [] if records is None else [{"step": records.step, **e} for e in records.events()]
 
     def flush(self) -> None:
         if self._spool is not None:

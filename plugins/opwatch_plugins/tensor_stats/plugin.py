@@ -129,6 +129,10 @@ class TensorStats:
         self._read()
 
     @hookimpl
+    def stats_for_loggers(self) -> list[dict[str, Any]]:
+        return self._output.take_unlogged()
+
+    @hookimpl
     def on_checkpoint(self) -> None:
         self._read(keep=0)
         self._output.flush()
