@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from opwatch.bus.op import Op
+from opwatch.config import RunConfig, load_config
+from opwatch.config.models import PluginEntry
 from opwatch.errors import ConfigError
 from opwatch.events.folder import events_path
 from opwatch.monitor import Monitor
-from opwatch.registry import HOOKS
+from opwatch.registry import HOOKS, checked, options_model
 
 __all__ = ["Call", "Result", "run_plugin"]
 
@@ -44,7 +47,7 @@ class Result:
 
 def run_plugin(
     plugin_class: type,
-    options: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | BaseModel | None = None,
     *,
     model: nn.Module | None = None,
     batches: Iterable[Any] | None = None,
@@ -53,6 +56,7 @@ def run_plugin(
 ) -> Result:
     """Train `model` with SGD under the plugin, one step for each batch.
 
+    `options` is a dict, or an instance of the plugin's `Config`, which it gets as it is.
     The default model is `Sequential(Linear(8, 16), ReLU(), Linear(16, 1))`, and the default
     batches are three random tensors of shape [4, 8]; both are the same every time.
     `loss(model, batch)` defaults to the mean square of `model(batch)`. `settings` holds the
@@ -84,8 +88,7 @@ def run_plugin(
         config = dict(settings or {})
         if config.get("run_dir") is None:
             config["run_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
-        config["plugins"] = {_KEY: {**(options or {}), "use": plugin_class}}
-        monitor = Monitor(config, model, optimizer)
+        monitor = Monitor(_with_plugin(config, plugin_class, options), model, optimizer)
         tracker = monitor._tracker
         tracker.host.intercept(recording)
         with monitor:
@@ -95,6 +98,21 @@ def run_plugin(
                 optimizer.step()
         log = events_path(monitor.run_dir, tracker.events.rank)
         return Result(tracker.host.plugins.get(_KEY), calls, _events(log, tracker.events.attempt))
+
+
+def _with_plugin(settings: dict[str, Any], plugin_class: type, options: Any) -> RunConfig:
+    if options is None or isinstance(options, Mapping):
+        return load_config(settings | {"plugins": {_KEY: {**(options or {}), "use": plugin_class}}})
+    model = options_model(checked(plugin_class, repr(plugin_class)))
+    if model is None or not isinstance(options, model):
+        raise ConfigError(
+            f"`options` must be a dict or an instance of {plugin_class.__name__}.Config, "
+            f"not {type(options).__qualname__}"
+        )
+    # Dumped and read again, it would pass through its validators twice.
+    use = f"{plugin_class.__module__}:{plugin_class.__qualname__}"
+    entry = PluginEntry(_KEY, use, plugin_class, options)
+    return load_config(settings).model_copy(update={"plugins": {_KEY: entry}})
 
 
 def _mean_square(model: nn.Module, batch: Any) -> Tensor:

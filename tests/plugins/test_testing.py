@@ -6,6 +6,7 @@ import torch
 
 import opwatch
 from opwatch.testing import run_plugin
+from opwatch_plugins.tensor_stats import TensorStats
 from probes import Net, Story, numbered_batches
 
 
@@ -68,6 +69,19 @@ def test_options_and_hooks_are_checked_as_in_a_run():
         run_plugin(OpCounter, {"fase": "backward"})
     with pytest.raises(opwatch.ConfigError, match=r"Misspelt\.on_stop is not a hook"):
         run_plugin(Misspelt)
+
+
+def test_options_may_be_the_plugins_config():
+    options = OpCounter.Config(phase="backward")
+    result = run_plugin(OpCounter, options)
+    assert result.plugin.config is options
+    assert result.plugin.seen == run_plugin(OpCounter, {"phase": "backward"}).plugin.seen
+    built_in = TensorStats.Config(select=["loss"], every_steps=2)
+    events = run_plugin(TensorStats, built_in).events
+    assert [(e["name"], e["step"]) for e in events] == [("loss", 0), ("loss", 2)]
+    for wrong in built_in, OpCounter.Config, "backward":
+        with pytest.raises(opwatch.ConfigError, match=r"an instance of OpCounter\.Config, not"):
+            run_plugin(OpCounter, wrong)
 
 
 def test_the_default_batches_suit_the_models_dtype():
