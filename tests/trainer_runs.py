@@ -1,5 +1,6 @@
 """One small model, data set and config for the tests of every trainer."""
 
+import re
 from collections import deque
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.utils.data import Dataset
 
 import opwatch
 from dump_support import rows
-from support import read_events
+from support import ROOT, read_events
 
 QUANTIZED = {
     "every_steps": 1,
@@ -115,6 +116,13 @@ def dumped(run_dir="run", training=True):
 
 def observers(monitor):
     return monitor.state_dict()["plugins"]["fake_quant"]["states"].tolist()
+
+
+def snippets(heading):
+    """The Python blocks of a section of docs/trainers.md."""
+    page = (ROOT / "docs/trainers.md").read_text(encoding="utf-8")
+    section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(r"```python\n(.*?)```", section, re.DOTALL)
 
 
 def is_detached():
