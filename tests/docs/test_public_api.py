@@ -17,6 +17,16 @@ from support import ROOT
 
 PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", PAGE, re.MULTILINE))
+PYTORCHS_OWN = {"dispatch_modes", "raw_stream"}  # built-in functions, which tell no signature
+CORES_OWN = {
+    "Alarm": {"address"},
+    "Pass": {"calls"},
+    "Tally": {"from_slot"},
+    "Schema": {
+        *("call", "leading_reads", "name", "opaque", "outputs", "reads", "stand_in", "view"),
+        "written",
+    },
+}
 
 
 def rows(section):
@@ -54,21 +64,20 @@ def test_the_names_and_their_signatures():
     for [module], names in rows("Imports"):
         listed[module] = set(map(bare, names))
         for name in names:
-            if "(" in name:
+            if "(" in name and bare(name) not in PYTORCHS_OWN:
                 assert name == spelled(bare(name), resolve_name(f"{module}:{bare(name)}"))
-    provisional = set(rows("Provisional")[0][1])
     assert listed["opwatch"] == {*opwatch.__all__, "__version__"}
     assert listed["opwatch.testing"] == set(opwatch.testing.__all__)
-    assert listed["opwatch.plugin"] ^ provisional == set(opwatch.plugin.__all__)
+    assert listed["opwatch.plugin"] == set(opwatch.plugin.__all__)
 
 
 def test_the_members():
-    provisional = {owner: set(names) for [owner], names in rows("Provisional")}
     homes = {"Bundle": "opwatch.bundle.reader", "Run": "opwatch.analysis.run"}
+    homes |= {"Schema": "opwatch.bus.schema", "Rerun": "opwatch.steps.rerun"}
     homes |= {bare(name): module for [module], names in rows("Imports") for name in names}
     for [owner], listed in rows("Members"):
         found = members(resolve_name(f"{homes[owner]}:{owner}"))
-        assert listed == [m for m in found if bare(m) not in provisional.get(owner, ())], owner
+        assert listed == [m for m in found if bare(m) not in CORES_OWN.get(owner, ())], owner
 
 
 def test_the_hooks():

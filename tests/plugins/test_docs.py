@@ -53,7 +53,7 @@ def test_the_tutorial(cli, own_imports, tmp_path):  # noqa: F811
 
 
 def test_the_reference_names_everything_public():
-    page = (ROOT / "docs/plugins.md").read_text()
+    page = (ROOT / "docs/plugins.md").read_text() + (ROOT / "docs/toolkit.md").read_text()
     members = [name for owner in (Context, Step) for name in vars(owner) if name[0] != "_"]
     for name in (*dir(opwatch.plugin), *HOOKS, *members):
         assert re.search(rf"`{name}[`(]", page), name

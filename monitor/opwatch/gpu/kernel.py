@@ -86,12 +86,12 @@ class Kernel:
         """Launch without waiting. A tensor passes its address, and a float passes a `double`."""
         self.launch(device.index, blocks, threads, [_word(arg) for arg in args])
 
-    def launch(self, device: int, blocks: int, threads: int, words: Sequence[int]) -> None:
+    def launch(self, index: int, blocks: int, threads: int, words: Sequence[int]) -> None:
         """The same, for hot paths: `words` are the parameters as signed 64-bit integers."""
-        driver, context, function, _ = self._loaded.get(device) or self._load(device)
+        driver, context, function, _ = self._loaded.get(index) or self._load(index)
         memory, address = _parameters.place
         _writer(len(words))(memory, _SIZE_AT, 8 * len(words), *words)
-        stream = _torch.raw_stream(device)
+        stream = _torch.raw_stream(index)
         # The thread may be on another device, or be one of autograd's with no context yet.
         previous = driver.ctxGetCurrent()
         if previous != context:

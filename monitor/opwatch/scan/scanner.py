@@ -125,7 +125,7 @@ class Scanner:
             lane.launch([0, alarm.address(device), 0, 0, *entries], positions, keep=False)
         for at in watchlist.others:
             if tensors[at].is_cuda:
-                self.start([(tensors[at], tolerated[at])], 0, alarm, keep=False)
+                self._start([(tensors[at], tolerated[at])], 0, alarm, keep=False)
             elif not alarm.on_host and (tally := tally_of(tensors[at])):
                 alarm.on_host = bool(tally.kinds & ~tolerated[at])
 
@@ -148,26 +148,21 @@ class Scanner:
                     requests.append((tensor, at))
                 elif tensor is not None:
                     found[at] = tally_of(tensor, samples)
-            if requests:
-                self.start(requests, samples)
+            self.start(requests, samples)
         for at, tally in self.collect().wait():
             found[at] = tally
         return found
 
-    def start(
-        self,
-        requests: Sequence[Request],
-        samples: int,
-        alarm: Alarm | None = None,
-        keep: bool = True,
-    ) -> None:
-        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`.
+    def start(self, requests: Sequence[Request], samples: int, alarm: Alarm | None = None) -> None:
+        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`."""
+        if requests and (len(requests) > 1 or not self._start_alone(*requests[0], samples, alarm)):
+            self._start(requests, samples, alarm, keep=True)
 
-        Without `keep`, only `alarm` shows the result, and each token is the kinds to tolerate.
-        """
-        first, token = requests[0]
-        if keep and len(requests) == 1 and self._start_alone(first, token, samples, alarm):
-            return
+    def _start(
+        self, requests: Sequence[Request], samples: int, alarm: Alarm | None, keep: bool
+    ) -> None:
+        """Without `keep`, only `alarm` shows the result. Each token is the kinds to tolerate."""
+        first = requests[0][0]
         device = first.get_device()
         lane = self._lanes.get(device) or self._open(device)
         words = [0, 0 if alarm is None else alarm.address(device), samples, 0]
@@ -177,7 +172,7 @@ class Scanner:
             entry, dense, tiles = layout_of(tensor.dtype, tensor.shape, tensor.stride())
             if not entry or (tensor is not first and tensor.get_device() != device):
                 alone = tensor if entry else tensor.contiguous()
-                self.start([(alone, token)], samples, alarm, keep)
+                self._start([(alone, token)], samples, alarm, keep)
                 continue
             if not keep or tensor.is_neg() or (entry[1] & COMPLEX and tensor.is_conj()):
                 entry = (entry[0], entry[1] | _flags(tensor, 0 if keep else token), *entry[2:])
