@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -116,6 +117,17 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def outside_inference() -> AbstractContextManager[None]:
+    """For memory that is kept: training can neither change nor save an inference tensor."""
+    return _leave_inference() if torch.is_inference_mode_enabled() else nullcontext()
+
+
+@contextmanager
+def _leave_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():  # the first would switch gradients on
+        yield
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -163,6 +175,24 @@ def not_compiled_itself(function: F) -> F:
 def is_compile_wrapper(frame: Any) -> bool:
     code = frame.f_code
     return bool(code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"))
+
+
+# Tracing
+
+is_tracing: Callable[[], bool] = _C._is_tracing
+
+
+def tracers() -> list[tuple[Any, str]]:
+    """The functions that run a model to trace it or to check a trace, as owner and name."""
+    inner = sys.modules["torch.jit._trace"]
+    places = (
+        (inner, "_trace_impl"),
+        (inner, "_check_trace"),
+        (torch.jit, "trace_module"),
+        (torch.jit, "_get_trace_graph"),  # the older ONNX exporter's
+        (torch.export.ExportedProgram, "run_decompositions"),  # the newer one's
+    )
+    return [(owner, name) for owner, name in places if name in vars(owner)]
 
 
 # Modules

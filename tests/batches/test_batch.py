@@ -185,9 +185,10 @@ def test_ids_are_plain_values(value, ids):
     assert_same(Batch({"meta": {"id": value}}, Layout("meta.id")).ids, ids)
 
 
-def test_a_missing_id_names_the_keys():
-    with pytest.raises(OpwatchError, match=r"sample_id is 'id'.* keys are 'x', 'y'"):
-        _ = Batch({"x": ones(1), "y": ones(1)}, Layout("id")).ids
+@pytest.mark.parametrize("extra", [{}, {"id": "train"}], ids=["missing", "constant"])
+def test_a_key_without_a_value_for_each_sample_gives_none(extra):
+    batch = Batch({"x": ones(2), **extra}, Layout("id", "id"))
+    assert (batch.ids, batch.contents) == (None, None)
 
 
 def test_an_anonymous_batch_has_no_ids_even_in_its_parts():

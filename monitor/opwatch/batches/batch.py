@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,12 @@ class Layout:
     sample_id: str | None = None
     sample_content: str | None = None
     ragged: Mapping[str, Ragged] = field(default_factory=dict)
+
+    @cached_property
+    def _label_keys(self) -> dict[str, str]:
+        """The keys that say which samples a batch holds, by their setting."""
+        named = {"sample_id": self.sample_id, "sample_content": self.sample_content}
+        return {setting: key for setting, key in named.items() if key is not None}
 
     @cached_property
     def _keys(self) -> RaggedKeys:
@@ -81,12 +87,12 @@ class Batch:
 
     @cached_property
     def ids(self) -> list[int | str] | None:
-        items = self._items(self.layout.sample_id, "sample_id")
+        items = self._items(self.layout.sample_id)
         return None if items is None else [i if type(i) is int else _text(i) for i in items]
 
     @cached_property
     def contents(self) -> list[str] | None:
-        items = self._items(self.layout.sample_content, "sample_content")
+        items = self._items(self.layout.sample_content)
         return None if items is None else [_text(item) for item in items]
 
     def _without_ids(self) -> Batch:
@@ -190,12 +196,26 @@ class Batch:
     def _bounds(self) -> dict[str, list[int]]:
         return self.layout._keys.bounds(self.fields)
 
-    def _items(self, key: str | None, setting: str) -> Sequence[Any] | None:
-        """One plain value for each sample from the field `key`."""
-        if key is None or self._anonymous:
-            return None
+    def _labels(self) -> dict[str, Any]:
+        """The ids and contents that a loop may pop before `model(**batch)`."""
+        keys, data = self.layout._label_keys, self.data
+        if not (keys and isinstance(data, MutableMapping)):
+            return {}
+        return {key: data[key] for key in keys.values() if key in data}
+
+    def _why_no_items(self, key: str) -> str | None:
+        """What keeps `key` from giving one value for each sample."""
         if key not in self.fields:
-            raise OpwatchError(f"{setting} is {key!r}, which is not in the batch; {self._has()}")
+            return f"is not in the batch; {self._has()}"
+        count = 1 if values.count(self.fields[key]) is None else self.sizes.get(key, self.size)
+        if self.size in (None, count):
+            return None
+        return f"has {count} {'entry' if count == 1 else 'entries'} for {self.size} samples"
+
+    def _items(self, key: str | None) -> Sequence[Any] | None:
+        """One plain value for each sample from the field `key`. Never the cause of a crash."""
+        if key is None or self._anonymous or self._why_no_items(key):
+            return None
         value = self.fields[key]
         if values.count(value) is None:  # a loader with batch_size=None yields single samples
             return [_plain(value)]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-import weakref
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from opwatch.batches.batch import Batch
 from opwatch.batches.stream import Handed, Stream
@@ -53,7 +53,7 @@ class Feed:
         self.reshapes = False
         self._tracker = tracker
         self._numbers = itertools.count()
-        self._running: weakref.WeakSet[Generator[Any]] = weakref.WeakSet()
+        self._running: WeakKeyDictionary[Generator[Any], Stream] = WeakKeyDictionary()
         self._clones: bool | None = None  # whether the loop overwrites its batches; None: unknown
 
     def start(self, source: Iterable[Any], stream: Stream) -> Generator[Any]:
@@ -66,8 +66,11 @@ class Feed:
                     chain.append(iter(wrapped))
                     self.reshapes |= not getattr(wrapped, "keeps_count", False)
         running = self._hand_over(chain, stream)
-        self._running.add(running)
+        self._running[running] = stream
         return running
+
+    def open_streams(self) -> list[Stream]:
+        return [stream for stream in self._running.values() if not stream.closed]
 
     def push(self, batch: Batch, stream: Stream) -> None:
         """Make current a batch that a trainer has fetched. It cannot be handed over again."""

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opwatch import _torch
@@ -36,9 +37,12 @@ class Stream:
 class Handed:
     def __init__(self, batch: Batch, stream: Stream, number: int, asked_at: float) -> None:
         self.batch, self.stream, self.number, self.asked_at = batch, stream, number, asked_at
-        self.announced = self.learned = self.evaluation = False
+        self.learned = self.evaluation = False
+        self.announced_as: str | None = None  # to the plugins: "training" or "evaluation"
         self.callers: set[int] = set()  # the ids of the modules that were called for it
         self.seen_up_to = number  # the newest hand-over when the model was last called for it
+        self.with_gradients = torch.is_grad_enabled()  # as the loop asked for it
+        self.labels = batch._labels()
         self.random: RandomState | None = None
         self._kept: Any = None
         self._versions: list[tuple[Tensor, int]] = []
@@ -52,7 +56,8 @@ class Handed:
             self._versions.append((tensor, _torch.version(tensor)))
             return tensor.detach().clone() if clone and not tensor.requires_grad else tensor
 
-        self._kept = map_tensors(self.batch.data, hold, copy=True)
+        with _torch.outside_inference():
+            self._kept = map_tensors(self.batch.data, hold, copy=True)
 
     @property
     def overwritten(self) -> bool:

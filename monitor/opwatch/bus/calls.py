@@ -70,6 +70,8 @@ class Calls:
         if not in_backward and threading.get_ident() != self.thread:
             return self._original(module, *args, **kwargs)
         outermost = not stack and not in_backward
+        if outermost and _torch.is_tracing():
+            return self._original(module, *args, **kwargs)
         member = self.models.members.get(id(module)) or self._meet(module, outermost)
         if member is None or not (outermost or self.detailed):
             return self._original(module, *args, **kwargs)

@@ -47,6 +47,7 @@ class Models:
         self.given = list(given)
         self.members: dict[int, Member] = {}
         self.generation = 0  # grows whenever the set of modules may have changed
+        self.any_found = False  # even if it has been garbage-collected since
         self.compiled = False  # some module is compiled
         self.ddp: weakref.ref[nn.Module] | None = None
         self._roots: list[weakref.ref[nn.Module]] = []
@@ -119,23 +120,30 @@ class Models:
         return self._named(True, _torch.own_buffers)
 
     def tensor_paths(self, buffers: bool) -> list[str]:
-        """With every path of a tied tensor, where `parameters` and `buffers` give the first."""
+        """All that selects a tensor: its name in `parameters` or `buffers`, and each path."""
         own = _torch.own_buffers if buffers else _torch.own_parameters
         modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
         tables = [(prefix, own(module)) for prefix, module in modules if module is not None]
-        return [
+        paths = [
             p + name for p, table in tables for name, t in table.items() if t is not None or buffers
         ]
+        return [*paths, *self.other_paths(buffers)]
 
     def other_paths(self, buffers: bool) -> dict[str, list[str]]:
-        """The first path of each tied tensor -> its other paths."""
+        """A tensor's name -> the paths that differ from it: it is tied, or its name has a `'`."""
         own = _torch.own_buffers if buffers else _torch.own_parameters
         paths: dict[int, list[str]] = {}
         for prefix, ref in self._table(buffers):
             for name, tensor in () if (module := ref()) is None else own(module).items():
                 if tensor is not None:
                     paths.setdefault(id(tensor), []).append(prefix + name)
-        return {first: others for first, *others in paths.values() if others}
+        named: dict[str, list[str]] = {}
+        for own_paths in paths.values():
+            key = own_paths[0]
+            while key in named:
+                key += "'"
+            named[key] = own_paths[1:] if key == own_paths[0] else own_paths
+        return {key: others for key, others in named.items() if others}
 
     def buffer_slots(self) -> Iterator[tuple[dict[str, Any], str, Tensor | None]]:
         for _, ref in self._table(buffers=True):
@@ -183,6 +191,7 @@ class Models:
                 self._add(model, "")
 
     def _add_root(self, model: nn.Module) -> None:
+        self.any_found = True
         inside = {id(module) for module in model.modules()}
         if not self.given:  # a part that was used before the whole
             self._roots = [root for root in self._roots if id(root()) not in inside]

@@ -8,6 +8,7 @@ from collections import Counter
 
 import torch
 
+from opwatch import _torch
 from opwatch.errors import OpwatchError
 
 MIB = 1 << 20
@@ -36,7 +37,7 @@ class Budget:
     ) -> torch.Tensor:
         """Uninitialised memory, or an error that names `purpose` and the setting to raise."""
         if device.type != "cuda" or (self._fraction is None and self._megabytes is None):
-            return torch.empty(shape, dtype=dtype, device=device)
+            return _lasting(shape, dtype, device)
         size, index = torch.Size(shape).numel() * dtype.itemsize, device.index
         with self._lock:
             if index not in self._caps:
@@ -49,7 +50,7 @@ class Budget:
                     f"allows the monitor {self._caps[index] / MIB:.2f} MiB and it holds "
                     f"{self._held[index] / MIB:.2f} MiB"
                 )
-            tensor = torch.empty(shape, dtype=dtype, device=device)
+            tensor = _lasting(shape, dtype, device)
             self._held[index] += size
         weakref.finalize(tensor.untyped_storage(), self._release, index, size)
         return tensor
@@ -57,3 +58,9 @@ class Budget:
     def _release(self, index: int, size: int) -> None:
         with self._lock:
             self._held[index] -= size
+
+
+def _lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """It outlives whatever mode its first user is in."""
+    with _torch.outside_inference(), _torch.no_transforms():
+        return torch.empty(shape, dtype=dtype, device=device)

@@ -39,6 +39,7 @@ class Backwards:
         step.passes.append(current)
         step._zeroed.clear()
         self._mark_learned()
+        tracker.evaluation.at_backward()
         with tracker.bus.paused():
             current._take_loss(roots, factor)
             tracker.taps.on_loss(current)
@@ -70,6 +71,9 @@ class Backwards:
     def _mark_learned(self) -> None:
         tracker = self._tracker
         for handed in tracker.step._handed[-1:] if tracker.step else ():
+            if not handed.learned:
+                tracker.evaluation.learned_from(handed)
+                tracker.labels.check(handed, trains=True)
             tracker.pairing.learned_from(handed)
 
     def after_backward(self) -> None:

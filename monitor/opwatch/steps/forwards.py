@@ -11,7 +11,6 @@ from torch import nn
 from opwatch import _torch
 from opwatch.bus.calls import Arguments
 from opwatch.errors import OpwatchError
-from opwatch.steps.evaluation import is_evaluation
 from opwatch.steps.passes import Pass, RootCall, batch_size
 from opwatch.structure import tensors_in
 
@@ -31,8 +30,9 @@ class Forwards:
         tracker.intake.calls_hidden = False
         with tracker.bus.collector.catching_up(), tracker.bus.paused():
             self._inspect_callers()
-            evaluation = is_evaluation(module, tracker.pairing.front(), tracker.optimizers)
+            evaluation = tracker.evaluation.includes(module)
             handed = tracker.pairing.for_call(id(module), arguments, evaluation)
+            tracker.evaluation.paired(module, handed, evaluation)
         learned = tracker.step is not None and bool(tracker.step.passes)
         if learned and handed is None and not (evaluation or tracker.optimizers.found()):
             tracker.end()  # with neither batches nor an optimizer, each pass is a step

@@ -53,8 +53,9 @@ class Intake:
 
     def use(self, handed: Handed | None, evaluation: bool) -> None:
         """Make `handed` the current batch."""
-        tracker = self._tracker
-        is_new = handed is not None and not handed.announced
+        tracker, kind = self._tracker, "evaluation" if evaluation else "training"
+        # A batch that was taken for an evaluation's is announced again if it turns out to train.
+        is_new = handed is not None and handed.announced_as not in ("training", kind)
         tracker.training = not evaluation
         if not evaluation:
             if is_new:
@@ -75,8 +76,11 @@ class Intake:
             step._regular &= is_new
             step._handed.append(handed)
         if is_new:
-            handed.announced = True
+            handed.announced_as = kind
             with tracker.bus.paused():
+                tracker.labels.meet(handed)
+                if handed.stream.training and not evaluation:
+                    tracker.labels.check(handed, trains=True)
                 tracker.host.hook.on_batch(batch=handed.batch)
                 tracker.taps.on_batch(handed.batch)
 

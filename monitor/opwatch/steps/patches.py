@@ -43,6 +43,7 @@ class Patches:
             (torch.amp.GradScaler, "step", self._scaler_step),
             (Optimizer, "zero_grad", self._zero_grad),
             (nn.Module, "zero_grad", self._zero_grad),
+            *((owner, name, self._unwatched) for owner, name in _torch.tracers()),
         ):
             replace(undo, owner, name, self._around(getattr(owner, name), listener))
         undo.enter_context(on_pre_step(self._if_ours(tracker.updates.before_step)))
@@ -141,6 +142,11 @@ class Patches:
     def _zero_grad(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
         self._tracker.backwards.gradients_zeroed(owner)
         original(owner, *args, **kwargs)
+
+    def _unwatched(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A trace would record the plugins' work, and they would take its runs for training."""
+        with self._tracker.bus.paused(differentiable=True):
+            return original(*args, **kwargs)
 
 
 def _eager_only(hook: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:

@@ -60,17 +60,19 @@ class Snapshot:
     def restore_buffers(self) -> None:
         for (table, name, tensor), saved in zip(self._slots, self._copies, strict=True):
             table[name] = tensor  # forward may have put another in its place
-            if tensor is None or saved is None:
+            if tensor is None or saved is None or tensor.is_inference():
                 continue
             if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
-                tensor.data = saved.clone()
+                with _torch.outside_inference():
+                    tensor.data = saved.clone()
             elif tensor.layout != torch.strided:
                 tensor.copy_(saved)
-            elif not tensor.is_inference() and 0 not in _spread(tensor):
+            elif 0 not in _spread(tensor):
                 tensor.data.copy_(saved)  # keeps the version, for graphs that saved the buffer
 
     def restore_plugins(self) -> None:
-        self._host.load_state(self._plugins)
+        with _torch.outside_inference():  # an evaluation can be what shows a step to be over
+            self._host.load_state(self._plugins)
 
     def _allocate(self, signature: list[Any]) -> None:
         self._signature, self._copies, self._groups = signature, [], []

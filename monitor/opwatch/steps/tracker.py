@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opwatch.batches.batch import Batch, Layout
 from opwatch.batches.feed import Feed
+from opwatch.batches.labels import Labels
 from opwatch.batches.pairing import Pairing
 from opwatch.batches.stream import Handed
 from opwatch.bus.calls import Calls
@@ -24,6 +25,7 @@ from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.host import Host
 from opwatch.steps.backwards import Backwards
+from opwatch.steps.evaluation import Evaluation
 from opwatch.steps.forwards import Forwards
 from opwatch.steps.intake import Intake
 from opwatch.steps.optimizers import Optimizers
@@ -57,10 +59,11 @@ class Tracker:
         self.host = Host()
         self.intake, self.replays = Intake(self), Replays(self)
         self.forwards, self.backwards = Forwards(self), Backwards(self)
+        self.evaluation = Evaluation(self)
         self.calls = Calls(models, self.forwards)
         self.bus = Bus(self.calls)
         self.taps = Taps(self)
-        self.feed = Feed(self)
+        self.feed, self.labels = Feed(self), Labels(self)
         self.pairing = Pairing(self._warn_of_pairing)
         self.updates = Updates(self)
         self.ranks = Ranks(models, data_group)
@@ -154,6 +157,8 @@ class Tracker:
                 if undo:
                     self._undo(step)
                 self._skips_in_a_row = self._skips_in_a_row + 1 if undo else 0
+                for handed in () if step.passes else step._handed:
+                    self.labels.check(handed, trains=False)
                 self.taps.after_update()
                 self._log(step)
                 self.host.hook.on_step_end(step=step)

@@ -113,7 +113,7 @@ class Parameters:
         return replaced[name]
 
     def _match(self) -> None:
-        """A tied parameter has one name, its first, and is selected by any of its paths."""
+        """A parameter has one name, and is selected by that or by any of its paths."""
         models = self._tracker.models
         names = {id(tensor): path for path, tensor in models.parameters().items()}
         places: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
@@ -125,6 +125,7 @@ class Parameters:
                         places[names[id(tensor)]][id(module), attribute] = path
         self._wanted, self._generation = {}, models.generation
         for name, paths in places.items():
-            if taps := [t for t in self._taps if any(map(t.selector.matches, paths.values()))]:
+            spellings = (name, *paths.values())
+            if taps := [t for t in self._taps if any(map(t.selector.matches, spellings))]:
                 self._wanted |= dict.fromkeys(paths, (name_of("param", name), taps))
         self._attributes = {attribute for _, attribute in self._wanted}

@@ -42,6 +42,7 @@ class Tap:
     ragged: bool = False
     fired: bool = False
     reported: bool = False
+    missed: bool = False  # it was due in a step that gave it nothing
 
     @property
     def plugin(self) -> str:

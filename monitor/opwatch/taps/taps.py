@@ -172,7 +172,9 @@ class Taps:
                 watches.show_named(taps, tensors(), self._number, tied)
         for tap in _listed(self._watching, self._changing):
             if not (tap.fired or tap.reported or tap.guard.failure):
-                self._report(tap)
+                tap.missed = True
+                if self._is_telling(tap):
+                    self._report(tap)
 
     def _on_op(self, op: Op) -> None:
         taps = [tap for tap in self._watching["op"] if tap.selector.matches(op.name)]
@@ -193,11 +195,21 @@ class Taps:
             if names is not None and not any(map(tap.selector.matches, names)):
                 raise ConfigError(self._complaint(tap))
 
+    def _is_telling(self, tap: Tap) -> bool:
+        """Whether this step should have fired `tap`, unlike one of a pass over the data alone."""
+        tracker = self._tracker
+        step = tracker.step
+        worked = step is not None and bool(step.forwards or step._stepped)
+        return worked and (tracker.models.in_use or self._names(tap) is None)
+
     def report_unused(self) -> None:
+        models = self._tracker.models
+        # Paths prove nothing once the model is gone, or in a script that never got to work.
+        judged = models.in_use or (self._tracker.steps_ended and not models.any_found)
         for tap in (*self.watches, *self.transforms):
-            names = self._names(tap)
+            names = self._names(tap) if judged else None
             unmatched = names is not None and not any(map(tap.selector.matches, names))
-            if unmatched and not (tap.fired or tap.reported):
+            if (unmatched or tap.missed) and not (tap.fired or tap.reported):
                 self._report(tap)
 
     def _report(self, tap: Tap) -> None:
@@ -209,7 +221,9 @@ class Taps:
         names, selector = self._names(tap), tap.selector
         if names is None and selector.kind == "batch" and self._tracker.batch is not None:
             names = list(self._tracker.batch.fields)
-        if names is None or any(map(selector.matches, names)):
+        models = self._tracker.models
+        gone = selector.kind != "batch" and models.any_found and not models.in_use
+        if names is None or gone or any(map(selector.matches, names)):
             return f"{tap.plugin}: the selector {str(selector)!r} got no tensor in its first step"
         close = nearest(selector.glob, [name or ROOT for name in names], cutoff=0)
         hint = "" if close is None else f"; the nearest is '{selector.kind}:{close}'"

@@ -61,7 +61,7 @@ def _per_sample(value: Any, size: int | None, key: str = "") -> Iterator[tuple[s
 
 
 def wanting(taps: Iterable[Tap], path: str, tied: Tied) -> list[Tap]:
-    """A tied tensor has one name, its first, and is selected by any of its paths."""
+    """A tensor has one name, and is selected by that or by any of its paths."""
     if path in tied:
         return [tap for tap in taps if any(map(tap.selector.matches, (path, *tied[path])))]
     return [tap for tap in taps if tap.selector.matches(path)]

@@ -15,7 +15,8 @@ VERSION = 1
 
 def pack(states: dict[str, Tensor]) -> dict[str, Any]:
     """A copy of `states`, on the device of the first."""
-    flat = [state.view(-1) for state in states.values()] or [torch.zeros(0, dtype=torch.int32)]
+    flat = [state.view(-1) for state in states.values()]
+    flat = flat or [torch.zeros(0, dtype=torch.int32, device="cpu")]
     device = flat[0].device
     return {
         "version": VERSION,

@@ -71,6 +71,7 @@ class FakeQuantConfig(BaseModel):
         path, _, key = rest.partition("#")
         for index, rule in enumerate(self.rules):
             select = rule.select
-            if select.kind == kind and select.matches(path) and select.pick in (None, key or "0"):
+            matches = select.matches(path) or select.matches(path.rstrip("'"))  # a second model's
+            if select.kind == kind and matches and select.pick in (None, key or "0"):
                 return index
         return None

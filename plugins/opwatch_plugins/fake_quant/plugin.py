@@ -159,6 +159,8 @@ class FakeQuant:
             return x
         if not x.is_floating_point():  # token ids and masks, among a module's inputs
             return x
+        if x.is_meta:  # a dry run, for shapes
+            return x
         self._idle_rules.discard(index)
         if "mask" in selected.key and rule.select.pick is None:
             self._warn_of_mask(index, name)

@@ -71,6 +71,10 @@ class FakeQuantizer(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            raise QuantizerError(
+                "torch.jit.trace cannot record a FakeQuantizer: put nn.Identity() in its place"
+            )
         if (first := self._checkpointed.recall()) is not None:
             return first.again().run(x)
         state = self.state if self.state.numel() else None
@@ -94,7 +98,8 @@ def _make_room(module: FakeQuantizer, saved: dict[str, Any], prefix: str, *_: ob
     if state.numel():
         check_state(state, module._scheme, f"{prefix}state")
     if state.shape != module.state.shape:
-        module.state = module.state.new_empty(state.shape)
+        with torch.inference_mode(False):
+            module.state = module.state.new_empty(state.shape)
 
 
 def check_state(state: Tensor, scheme: Scheme, name: str) -> None:

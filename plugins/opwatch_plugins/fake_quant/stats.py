@@ -28,7 +28,8 @@ class Totals(NamedTuple):
 
 
 def new_tally(device: torch.device) -> Tensor:
-    tally = torch.zeros(len(Totals._fields), dtype=torch.float64, device=device)
+    with torch.inference_mode(False):  # a later call of the step may be outside that mode
+        tally = torch.zeros(len(Totals._fields), dtype=torch.float64, device=device)
     tally[-1:].fill_(math.inf)
     return tally
 
