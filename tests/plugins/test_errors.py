@@ -24,6 +24,7 @@ PLACES = {
     **dict.fromkeys(["__init__", "on_start", "load_state_dict"], 0),
     "on_close": 3,
 }
+del PLACES["stats_for_loggers"]  # it needs a trainer, so test_hugging_face.py makes it fail
 
 
 def failing_in(place, error=None):
@@ -62,7 +63,7 @@ def optional(plugin_class):
     return {"use": plugin_class, "on_error": "disable"}
 
 
-def train(plugins, after_step=lambda: None):
+def train(plugins, after_step=lambda: None, saves=False):
     model, optimizer = small_run()
     batches = numbered_batches(3)
     config = {"run_dir": "run", "sample_id": "id", "plugins": plugins}
@@ -75,13 +76,15 @@ def train(plugins, after_step=lambda: None):
             with torch.no_grad():
                 model.eval()(batch["x"])
             model.train()
+            if saves:
+                monitor.state_dict()
     return monitor, torch.cat([p.detach().flatten() for p in model.parameters()])
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_an_exception_names_the_plugin_the_hook_and_the_step(place):
     with pytest.raises(PluginError) as caught:
-        train({"mine": {"use": failing_in(place)}})
+        train({"mine": {"use": failing_in(place)}}, saves=place == "on_checkpoint")
     error, step = caught.value, PLACES[place]
     assert str(error) == f"the plugin 'mine' failed in {place} at step {step}: KeyError: 'oops'"
     assert (error.plugin, error.hook, error.step) == ("mine", place, step)
@@ -96,6 +99,7 @@ def test_training_goes_on_without_a_disabled_plugin(place):
     monitor, weights = train(
         {"mine": optional(plugin), "story": {"use": Story}},
         lambda: modes.append(bool(_torch.dispatch_modes())),
+        saves=place == "on_checkpoint",
     )
     [event] = [e for e in read_events("run") if e["level"] != "info"]
     assert (event["event"], event["plugin"]) == ("plugin_disabled", "mine")
