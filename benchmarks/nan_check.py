@@ -106,7 +106,7 @@ def every_op(workloads, rounds):
         "isfinite().all()": lambda _: IsFinite(),
     }
     for name, workload in workloads():
-        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds, 4, warm_up=3))
+        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds, 10, warm_up=3))
         show("", interleaved(workload, {"unwatched": unwatched} | others, 1, steps=2, warm_up=1))
         show_extras(workload, checked())
 

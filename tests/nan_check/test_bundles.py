@@ -84,6 +84,9 @@ def test_a_bundle_holds_the_batch_and_the_random_state():
         "waves": torch.ones(3, dtype=torch.cdouble).conj(),
         "bags": torch.eye(3).to_sparse(),
         "weight": float("inf"),
+        "none": torch.ones(3, 0, dtype=torch.bfloat16),
+        "flag": torch.tensor(True),
+        "turned": torch.arange(6).view(2, 3).T,
     }
     batches[0] |= extras | {"callback": print}
     model = Regressor()

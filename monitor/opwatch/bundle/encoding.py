@@ -78,7 +78,9 @@ class Packer:
 def _storable(tensor: Tensor) -> Tensor:
     values = tensor.detach().resolve_conj().resolve_neg()
     values = torch.view_as_real(values) if values.is_complex() else values
-    return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    # NumPy asks for huge pages, which halves the time of a large copy into new memory.
+    memory = torch.from_numpy(np.empty(max(values.nbytes, values.itemsize), np.uint8))
+    return memory.view(values.dtype)[: values.numel()].view(values.shape).copy_(values)
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
