@@ -43,9 +43,10 @@ class Patches:
             (torch.amp.GradScaler, "step", self._scaler_step),
             (Optimizer, "zero_grad", self._zero_grad),
             (nn.Module, "zero_grad", self._zero_grad),
-            *((owner, name, self._unwatched) for owner, name in _torch.tracers()),
         ):
             replace(undo, owner, name, self._around(getattr(owner, name), listener))
+        for owner, name in _torch.tracers():
+            replace(undo, owner, name, self._around(getattr(owner, name), self._unwatched))
         undo.enter_context(on_pre_step(self._if_ours(tracker.updates.before_step)))
         undo.enter_context(on_post_step(self._if_ours(tracker.updates.after_step)))
 

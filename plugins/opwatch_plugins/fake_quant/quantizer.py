@@ -71,7 +71,7 @@ class FakeQuantizer(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise QuantizerError(
                 "torch.jit.trace cannot record a FakeQuantizer: put nn.Identity() in its place"
             )
