@@ -207,7 +207,8 @@ class Batch:
         """What keeps `key` from giving one value for each sample."""
         if key not in self.fields:
             return f"is not in the batch; {self._has()}"
-        count = 1 if values.count(self.fields[key]) is None else self.sizes.get(key, self.size)
+        if (count := self.sizes.get(key)) is None:  # a constant, or a ragged field
+            count = 1 if values.count(self.fields[key]) is None else self.size
         if self.size in (None, count):
             return None
         return f"has {count} {'entry' if count == 1 else 'entries'} for {self.size} samples"
