@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from opwatch import _torch
 from opwatch.batches.batch import Layout
 from opwatch.batches.feed import Batches
 from opwatch.batches.loaders import watched_iter
@@ -118,7 +119,7 @@ class Monitor:
                 f"the monitor's state has version {state['version']}, and this opwatch reads up "
                 f"to {STATE_VERSION}; upgrade it"
             )
-        with tracker.bus.paused():
+        with tracker.bus.paused(), _torch.outside_inference():
             tracker.host.load_state(state["plugins"])
         tracker.go_to(int(state["step"]))
         disabled = [key for key, guard in tracker.host.guards.items() if guard.failure]

@@ -123,6 +123,16 @@ def test_a_glob_that_matches_nothing_is_reported():
     assert {event["selector"] for event in events} == {"haed", "aten.lgo"}
 
 
+def test_globs_are_not_judged_by_a_pass_over_the_data_alone():
+    with checked(modules=["0", "haed"]) as monitor:
+        mean = sum(monitor.batches([torch.ones(3, 2)] * 2)).mean()
+        model = torch.nn.Sequential(torch.nn.Linear(2, 1))
+        model(torch.ones(3, 2) - mean).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    events = read_events(monitor.run_dir, "selector_unmatched")
+    assert [event["selector"] for event in events] == ["haed"]
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [

@@ -23,6 +23,20 @@ def test_a_kill_just_after_a_checkpoint_loses_nothing(device):
         assert [(r["step"], r["training"]) for r in records] == [(n, n < 3) for n in range(4)]
 
 
+def test_a_checkpoint_waits_for_the_quantizers_statistics(device):
+    model = Regressor(norm=False).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    quantized = {"every_steps": 1, "rules": [{"select": "param:head.weight"}]}
+    with opwatch.Monitor({"run_dir": "run", "plugins": {"fake_quant": quantized}}) as monitor:
+        for batch in poisoned_batches(device, count=3):
+            model(batch["x"], batch["y"]).backward()
+            if device.type == "cuda":
+                torch.cuda._sleep(10**8)  # so that the results are late
+            optimizer.step()
+        monitor.state_dict()
+        assert [event["step"] for event in read_events("run", "quant_stats")] == [0, 1, 2]
+
+
 class Late:
     """Like a plugin that waits for a GPU, it tells of a step only when it has to."""
 

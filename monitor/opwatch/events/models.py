@@ -124,7 +124,7 @@ class Nonfinite(BaseModel):
 
 
 class SelectorUnmatched(_Warning):
-    """A plugin's [selector](selectors.md) or glob has matched nothing."""
+    """A plugin's [selector](selectors.md) or glob, or a sample key, has matched nothing."""
 
     event: Literal["selector_unmatched"]
     selector: str = Field(description="The selector or glob.")

@@ -36,6 +36,7 @@ def _sever(group: dist.ProcessGroup) -> None:
         for peer in range(group.size()):
             if peer != group.rank():
                 with suppress(RuntimeError):
-                    group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    never = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                    never.wait(timedelta(milliseconds=1))
     if uses_nccl(group):
         group.abort()

@@ -102,7 +102,7 @@ class Courier:
 
         # All ranks enter the GPU exchange or none does, so the test is one that all can make.
         gpu = self.find_gpu() if any(offer.fixed_bytes[1] for offer in offers) else None
-        host = torch.zeros(sum(sending[0]), dtype=torch.uint8)
+        host = torch.zeros(sum(sending[0]), dtype=torch.uint8, device="cpu")
         device = None if gpu is None else self.link.buffer(sum(sending[1]), gpu)
         write_pieces([cut(piece) for piece in leaving], out, (host, device))
         host = self.link.swap(host, sending[0], receiving[0], self.loop)

@@ -102,6 +102,10 @@ class FakeQuant:
         self._report(wait=False)
 
     @hookimpl
+    def on_checkpoint(self) -> None:
+        self._report(wait=True)
+
+    @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         self._undo.close()
         self._report(wait=True)

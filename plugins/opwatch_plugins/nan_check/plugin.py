@@ -51,7 +51,7 @@ class NanCheck:
         self._steps = self._checks = self._passes = 0  # the last two count within a step
         self._updating: list[Optimizer] = []
         self._step: Step | None = None  # the one in progress
-        self._alarmed = False
+        self._alarmed, self._globs_untried = False, scope.is_narrowed
         self._updated_in: int | None = None
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         context.want_ops(self._traces, views=False)
@@ -130,7 +130,8 @@ class NanCheck:
             ledger.epoch += 1
             if not traced or (self._alarmed and step.skipped):
                 ledger.restart()
-            if self._steps == 0 and self._scope.is_narrowed:
+            if self._globs_untried and (step.forwards or step.passes):  # not just a data pass
+                self._globs_untried = False
                 self._warn_of_globs()
             self._steps += 1
             self._updating = []

@@ -250,7 +250,7 @@ class Tracer:
         )
         probed = op.place.phase != "optimizer" and value.dtype is torch.float16
         if probed and not op.schema.writes and (stored := _readable(divisor)) is not None:
-            quotient = torch.zeros((), dtype=stored.dtype) / stored
+            quotient = torch.zeros((), dtype=stored.dtype, device="cpu") / stored
             value.probe = self._tags.unscanned(None, self._tags.looking, [], quotient)
             if quotient.is_cuda:
                 jobs.append((quotient, value.probe))
