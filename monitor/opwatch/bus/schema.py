@@ -93,7 +93,7 @@ class Schema:
         )
         self.writes: tuple[Slot, ...] = tuple((i, a.name) for i, a in written)
         self._returns_writes = bool(returns) and all(_is_written(r) for r in returns)
-        self._writes_first = [at for at, _ in self.writes] == [0] and not written[0][1].kwarg_only
+        self._writes_first = [at for at, _ in self.writes] == [0] and _is_always_given(arguments[0])
         self._may_not_write = bool(unmarked)
         self._training = next(((i, a.name) for i, a in slots if a.name == "training"), None)
 
@@ -153,6 +153,11 @@ def flatten(values: Iterable[Any]) -> list[Tensor]:
 def _count_leading(reads: tuple[Slot, ...], arguments: list[Any]) -> int:
     count = sum(at == number for number, (at, _) in enumerate(reads))
     return 0 if any("Tensor" in str(arguments[at].type) for at, _ in reads[count:]) else count
+
+
+def _is_always_given(argument: Any) -> bool:
+    """The dispatcher leaves out the last positional arguments if they have their defaults."""
+    return not (argument.kwarg_only or argument.has_default_value())
 
 
 def _is_written(argument: Any) -> bool:

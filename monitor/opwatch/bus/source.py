@@ -17,8 +17,8 @@ Line = tuple[CodeType, int]  # with a bytecode offset: the line number is costly
 Site = tuple[Line | None, Line | None]  # in the user's code, and in a library below it
 NOWHERE: Site = (None, None)
 
-#: Where PyTorch's commonest layers run their ops. None of the user's frames lies between there
-#: and the layer's call, so these ops have that call's site, and no frames need be walked.
+#: Where PyTorch's commonest layers run their ops. These get the site of the layer's call with no
+#: walk over the frames, even if a hook or a replaced `forward` lies in between.
 LEAF_CODE: dict[type, CodeType | None] = {
     layer: getattr(function, "__code__", None)
     for layer, function in [

@@ -62,8 +62,9 @@ class Rule:
         self.flips_sign = base in _FLIP_SIGN
         self.positive_domain = base in _POSITIVE_DOMAIN
         self.takes_masks = base in _TAKE_MASKS or base.startswith("_scaled_dot_product_")
-        self.divisor = _DIVISORS.get(base)
-        self.has_pole = base in _WITH_POLES
+        # A custom op may have one of these names, and other arguments.
+        self.has_pole = base in _WITH_POLES and name.startswith(("aten.", "prims."))
+        self.divisor = _DIVISORS.get(base) if self.has_pole else None
         #: It writes parameters, then gradients, which it only unscales, then a momentum.
         self.is_fused_update = base in ("_fused_adam", "_fused_adamw", "_fused_sgd")
         #: None of the above calls for a closer look at the op's arguments.
