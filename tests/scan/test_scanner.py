@@ -135,6 +135,16 @@ def test_a_watched_list_follows_its_tensors(scanner, device):
         alarm.clear()
 
 
+def test_a_watched_list_follows_what_is_tolerated(scanner, device):
+    alarm, tensors, tolerated = Alarm(), [torch.tensor([-INF], device=device)], [0b100]
+    scanner.watch(tensors, tolerated, alarm)
+    assert not alarm.is_raised()
+    plan = scanner._watchlists[alarm].launches
+    tolerated[0] = 0
+    scanner.watch(tensors, tolerated, alarm)
+    assert alarm.is_raised() and scanner._watchlists[alarm].launches is not plan
+
+
 def test_channels_last_is_read_as_dense_memory():
     tensor = torch.empty(2, 3, 4, 5).to(memory_format=torch.channels_last)
     assert layout_of(tensor.dtype, tensor.shape, tensor.stride()).dense

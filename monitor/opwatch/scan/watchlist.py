@@ -31,7 +31,7 @@ class Watchlist:
         """Plan for plain tensors. Raises RuntimeError if one has no address or strides."""
         addresses = list(map(Tensor.data_ptr, tensors))
         forms = [list(map(part, tensors)) for part in _FORM]
-        key = forms, tolerated, 0 in addresses and list(map(bool, addresses))
+        key = forms, list(tolerated), 0 in addresses and list(map(bool, addresses))
         if key != self._key:
             self._plan(tensors, tolerated)
             self._key = key
