@@ -1,3 +1,5 @@
+import math
+import sys
 import threading
 import time
 from pathlib import Path
@@ -8,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from opwatch import parquet_parts
+from opwatch import OpwatchError, parquet_parts
 from opwatch.parquet_parts import ParquetParts
 from opwatch.storage import Quota, Spool
 
@@ -50,6 +52,26 @@ def test_a_flush_waits_for_the_jobs_but_not_after_an_error_or_the_end():
     closed.close()
     closed.flush()
     assert done == ["job", "flush"]
+
+
+def test_a_spool_without_a_thread_leaves_nobody_waiting():
+    spool = Spool(lambda: None, 60, max_bytes=10)
+    spool.put(sys.exit, 1)
+    spool.close()
+    assert isinstance(spool.error, SystemExit)
+    with pytest.raises(OpwatchError, match="the spool is closed"):
+        spool.put(lambda: None, 1)
+
+
+def test_a_spool_may_flush_only_on_request(tmp_path):
+    parts = ParquetParts(str(tmp_path), "rows")
+    spool = Spool(parts.flush, math.inf, max_bytes=10)
+    spool.put(lambda: parts.add(pa.table({"step": [0]})), 1)
+    time.sleep(0.05)  # for the thread to start waiting
+    spool.flush()
+    assert pq.read_table(tmp_path).to_pydict() == {"step": [0]}
+    spool.close()
+    assert spool.error is None
 
 
 def test_an_error_frees_whoever_waits():

@@ -25,8 +25,8 @@ class ParquetParts:
     new column is added to earlier files as nulls, and one that changes type goes on as `NAME#2`.
     """
 
-    def __init__(self, folder: Path, stem: str, quota: Quota | None = None) -> None:
-        self._folder, self._stem, self._quota = folder, stem, quota or Quota()
+    def __init__(self, folder: Path | str, stem: str, quota: Quota | None = None) -> None:
+        self._folder, self._stem, self._quota = Path(folder), stem, quota or Quota()
         self._schema = self._stored_schema = pa.schema([])
         self._tables: list[pa.Table] = []
         self._bytes = 0

@@ -17,8 +17,9 @@ class Spool:
     """
 
     def __init__(self, flush: Callable[[], None], flush_seconds: float, max_bytes: int) -> None:
-        self.error: Exception | None = None
-        self._flush, self._seconds, self._max_bytes = flush, flush_seconds, max_bytes
+        self.error: BaseException | None = None
+        self._flush, self._max_bytes = flush, max_bytes
+        self._seconds = min(flush_seconds, threading.TIMEOUT_MAX / 2)  # no wait may be infinite
         self._jobs: deque[tuple[Callable[[], None], int, float]] = deque()  # the running one too
         self._bytes, self._closing = 0, False
         self._changed = threading.Condition()
@@ -32,6 +33,8 @@ class Spool:
         kill can lose. An empty queue takes a job of any size.
         """
         with self._changed:
+            if self._closing:
+                raise OpwatchError("the spool is closed, so it would never run this job")
             while self._jobs and (
                 self._bytes + size > self._max_bytes
                 or time.monotonic() - self._jobs[0][2] > self._seconds
@@ -69,7 +72,7 @@ class Spool:
                 while (left := deadline - time.monotonic()) > 0 and self._wait(left):
                     self._run_next()
                 self._flush()
-        except Exception as error:
+        except BaseException as error:  # whatever ends the thread must free those who wait
             with self._changed:
                 self.error = error.with_traceback(None)  # the frames hold the data
                 self._jobs.clear()
