@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import runpy
+import socket
 import tempfile
 import time
 import traceback
@@ -25,11 +26,16 @@ PRELOAD = [
 def run_ranks(world, function, *args, backend="gloo", may_die=(), seconds=120):
     """Call `function(rank, world, *args)` in each process, and return the results by rank.
 
-    Ranks in `may_die` are not waited for. With `backend="nccl"`, each rank has a current GPU.
+    Ranks in `may_die` are not waited for. With NCCL in `backend`, each rank has a current GPU.
+    With `backend=None` it has that, if there is one, and `function` makes its own process group
+    from the environment, as under torchrun.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     folder = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="ranks-"))
+    if backend is None:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            (folder / "port").write_text(str(unused.getsockname()[1]))
     target = function.__code__.co_filename, function.__name__
     processes = [
         context.Process(target=_main, args=(rank, world, backend, folder, target, args, seconds))
@@ -61,14 +67,19 @@ def _main(rank, world, backend, folder, target, args, seconds):
     torch.set_num_threads(1)
     try:
         function = runpy.run_path(target[0])[target[1]]
-        if backend == "nccl":
+        if "nccl" in backend if backend else torch.cuda.is_available():
             if torch.cuda.device_count() < world:
                 # NCCL lets ranks share a GPU if it takes them for different hosts.
                 os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
                 os.environ.update(NCCL_NET="Socket", NCCL_IB_DISABLE="1")
             torch.cuda.set_device(rank % torch.cuda.device_count())
-        store = f"file://{folder / 'store'}"
-        dist.init_process_group(backend, store, timedelta(seconds=100), world, rank)
+        if backend is None:
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=(folder / "port").read_text())
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
+            os.environ.update(LOCAL_RANK=str(rank % (torch.cuda.device_count() or world)))
+        else:
+            store = f"file://{folder / 'store'}"
+            dist.init_process_group(backend, store, timedelta(seconds=100), world, rank)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(rank, world, *args)))
     except BaseException:
         (folder / f"{rank}.failed").write_text(f"rank {rank}: {traceback.format_exc()}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -18,19 +19,35 @@ def is_distributed() -> bool:
 
 
 def new_group(like: Any, timeout: timedelta | None = None, backend: str | None = None) -> Any:
-    """A group of our own over the ranks of `like`, so that our collectives never meet theirs."""
-    ranks = dist.get_process_group_ranks(like or dist.group.WORLD)
-    local = len(ranks) < dist.get_world_size()
-    return dist.new_group(ranks, timeout, backend, use_local_synchronization=local)
+    """A group of our own over the ranks of `like`, so that our collectives never meet theirs.
+
+    It has the timeout and the backends of `like`, unless others are given.
+    """
+    like = like or dist.group.WORLD
+    return _torch.unnumbered_group(
+        dist.get_process_group_ranks(like),
+        backend or dist.get_backend_config(like),
+        timeout or _torch.timeout_of(like),
+    )
+
+
+def collective_device(group: Any, weights: Iterable[Tensor]) -> torch.device:
+    """Where the collectives of `group` should run for a model with these weights.
+
+    A group's backend may have no name, and the current GPU need not be the model's.
+    """
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    gpu = next((each.device for each in weights if each.is_cuda), None)
+    if "cpu" in backends and (gpu is None or backends.get("cuda") != "nccl"):
+        return torch.device("cpu")
+    return gpu or torch.device("cuda", torch.cuda.current_device())
 
 
 class Channel:
     """The two collectives that agreement needs."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_initialized()
-        self._device = torch.device("cuda" if on_gpu else "cpu")
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self._group, self._device = group, device
 
     def any(self, flag: Tensor | bool) -> Tensor | bool:
         if isinstance(flag, Tensor) and flag.device.type == self._device.type:
@@ -79,7 +96,9 @@ class Ranks:
             if ddp is None and self._data_group is None and not self._is_sharded():
                 return None
             like = None if ddp is None or self._is_sharded() else ddp.process_group
-            self._channel, self._world = Channel(new_group(like)), dist.group.WORLD
+            group = new_group(like)
+            device = collective_device(group, self._models.parameters().values())
+            self._channel, self._world = Channel(group, device), dist.group.WORLD
         return self._channel
 
     def _is_sharded(self) -> bool:
