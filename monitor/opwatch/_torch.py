@@ -314,13 +314,14 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own) or len(shared) > 1
 
 
-def can_gate(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether setting `found_inf` turns the coming update into one that changes nothing."""
+def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
+    """Whether a `found_inf` on `device` turns the coming update into one that changes nothing."""
     if type(optimizer) not in _GATED or hasattr(optimizer, "found_inf"):
         return False
     state = optimizer.state
     for group in optimizer.param_groups:
-        if not group.get("fused"):
+        # The optimizer copies the flag to other devices without waiting for it.
+        if not group.get("fused") or any(p.device != device for p in group["params"]):
             return False
         # A gated first step would still create state, and SGD would leave it uninitialised.
         if group.get("momentum", 1) and any(

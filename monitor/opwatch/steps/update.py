@@ -57,7 +57,7 @@ class Update:
 
     def try_gate(self, flag: Tensor, decide: Callable[[bool], None]) -> bool:
         """Let `flag` hold the update back on the GPU, where the optimizer allows."""
-        if not (self.gateable and flag.is_cuda and _torch.can_gate(self.optimizer)):
+        if not (self.gateable and flag.is_cuda and _torch.can_gate(self.optimizer, flag.device)):
             return False
         self.optimizer.found_inf = flag  # type: ignore[attr-defined]
         self.gate = Reading(flag), decide
