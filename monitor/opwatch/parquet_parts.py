@@ -99,6 +99,8 @@ class ParquetParts:
     def _encode(self, groups: Sequence[pa.Table]) -> pa.Buffer:
         # Dictionaries and statistics help with the flat columns, and only slow tensors down.
         flat = [column.name for column in self._schema if not pa.types.is_nested(column.type)]
+        # A minimum and maximum leave NaN out, and a reader that trusts them would pass it over.
+        ordered = [name for name in flat if not pa.types.is_floating(self._schema.field(name).type)]
         floats = [path for column in self._schema if (path := _float_items(column))]
         sink = pa.BufferOutputStream()
         with pq.ParquetWriter(
@@ -106,7 +108,7 @@ class ParquetParts:
             self._schema,
             compression="zstd",
             use_dictionary=flat,
-            write_statistics=flat,
+            write_statistics=ordered,
             use_byte_stream_split=floats,  # the zero bytes of a widened float then take no room
         ) as writer:
             for group in groups:

@@ -7,11 +7,15 @@ import re
 import shutil
 from pathlib import Path
 
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import opwatch
 from opwatch.analysis.run import VIEWS
+from opwatch.analysis.sql import read_parquet
 from recorded_runs import HOSTILE, line, samples, step_line, train, write_run
 from support import ROOT, read_events
 
@@ -106,6 +110,36 @@ def test_nonfinite_values_are_numbers_again(run, ask):
     rows = ask("run", "SELECT isnan(loss), loss < 0, loss FROM steps ORDER BY step")
     assert rows == [(True, False, "nan"), (False, True, "-inf"), (None, None, None)]
     assert math.isnan(run.sql('SELECT "values"[1] FROM findings').fetchall()[0][0])
+
+
+@pytest.mark.parametrize(
+    "clause",
+    [
+        "WHERE isnan(score)",
+        "WHERE NOT isfinite(score)",
+        "WHERE score = 'nan'",
+        "WHERE score > 1e6",
+        "ORDER BY score DESC LIMIT 1",
+        "WHERE score = (SELECT max(score) FROM fields)",
+    ],
+)
+def test_a_nan_in_a_dump_is_found(clause):
+    score = torch.arange(8.0)
+    score[5] = math.nan
+    dump = {"mode": "all", "fields": {"score": "batch:score"}}
+    with opwatch.Monitor({"sample_id": "id", "plugins": {"dump": dump}}) as monitor:
+        list(monitor.batches([{"id": list(range(8)), "score": score}]))
+    with opwatch.load_run(monitor.run_dir) as run:
+        assert run.sql(f"SELECT id FROM fields {clause}").fetchall() == [("5",)]
+    files = f"CREATE VIEW fields AS FROM '{monitor.run_dir}/dump/*.parquet'"
+    with duckdb.connect() as own:
+        assert own.execute(files).sql(f"SELECT id FROM fields {clause}").fetchall() == [("5",)]
+
+
+def test_a_nan_is_found_in_a_file_that_has_statistics():
+    pq.write_table(pa.table({"score": [1.0, math.nan]}), "old.parquet")
+    query = f"SELECT count(*) FROM {read_parquet([Path('old.parquet')])} WHERE isnan(score)"
+    assert duckdb.sql(query).fetchall() == [(1,)]
 
 
 def test_other_plugins_fields_are_typed_columns(ask):

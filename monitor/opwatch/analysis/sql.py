@@ -16,9 +16,12 @@ def identifier(name: str) -> str:
 
 
 def read_parquet(paths: Iterable[Path]) -> str:
-    """DuckDB would take brackets in a path for a glob, and a folder `a=b` for a column."""
+    """DuckDB would take brackets in a path for a glob, and a folder `a=b` for a column.
+
+    It would also pass over rows by a column's minimum and maximum, which leave NaN out.
+    """
     listed = ", ".join(literal(glob.escape(str(path))) for path in paths)
-    return f"read_parquet([{listed}], hive_partitioning = false)"
+    return f"read_parquet([{listed}], hive_partitioning = false, can_have_nan = true)"
 
 
 def no_rows(columns: Mapping[str, str]) -> str:
