@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from opwatch import OpwatchError, parquet_parts
-from opwatch.parquet_parts import ParquetParts
-from opwatch.storage import Quota, Spool
+from opwatch.files.parquet_parts import ParquetParts
+from opwatch.files.spool import Quota, Spool
 
 
 def test_a_spool_flushes_by_itself_and_keeps_order():

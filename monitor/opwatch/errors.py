@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opwatch.events.finding import Finding
+    from opwatch.finding import Finding
 
 
 class OpwatchError(Exception):

@@ -18,15 +18,15 @@ from opwatch.batches.batch import Layout
 from opwatch.batches.feed import Batches
 from opwatch.batches.loaders import watched_iter
 from opwatch.bus.dispatch import Listener
-from opwatch.bus.models import Models
 from opwatch.config import RunConfig, load_config
-from opwatch.context import Context
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import Optimizers
 from opwatch.errors import ConfigError, OpwatchError, PluginError
 from opwatch.events.writer import EventLog
 from opwatch.gpu import facts
 from opwatch.gpu.budget import Budget
-from opwatch.guard import Guard
-from opwatch.steps.optimizers import Optimizers
+from opwatch.hosting.context import Context
+from opwatch.hosting.guard import Guard
 from opwatch.steps.patches import Patches, replace
 from opwatch.steps.tracker import Tracker
 from opwatch.text import did_you_mean

@@ -14,40 +14,40 @@ if TYPE_CHECKING:
     from opwatch.bundle.writer import save_bundle as save_bundle
     from opwatch.bus.op import Op as Op
     from opwatch.bus.op import Place as Place
-    from opwatch.context import Context as Context
-    from opwatch.events.finding import Finding as Finding
+    from opwatch.files.parquet_parts import ParquetParts as ParquetParts
+    from opwatch.files.spool import Quota as Quota
+    from opwatch.files.spool import Spool as Spool
+    from opwatch.finding import Finding as Finding
     from opwatch.gpu.facts import resident_blocks as resident_blocks
     from opwatch.gpu.kernel import Kernel as Kernel
     from opwatch.gpu.slots import Readout as Readout
     from opwatch.gpu.slots import Slots as Slots
-    from opwatch.parquet_parts import ParquetParts as ParquetParts
-    from opwatch.plain import plain_tensor as plain_tensor
+    from opwatch.hosting.context import Context as Context
     from opwatch.scan.alarm import Alarm as Alarm
     from opwatch.scan.scanner import Scanner as Scanner
     from opwatch.scan.scanner import ScanResults as ScanResults
     from opwatch.scan.tally import Tally as Tally
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
-    from opwatch.storage import Quota as Quota
-    from opwatch.storage import Spool as Spool
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
+    from opwatch.tensors.plain import plain_tensor as plain_tensor
 
 _HOMES = {
     "Alarm": "scan.alarm",
     "Batch": "batches.batch",
     "CheckpointLog": "taps.checkpoints",
-    "Context": "context",
-    "Finding": "events.finding",
+    "Context": "hosting.context",
+    "Finding": "finding",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
     "Op": "bus.op",
     "OpCall": "bundle.writer",
-    "ParquetParts": "parquet_parts",
+    "ParquetParts": "files.parquet_parts",
     "Pass": "steps.passes",
     "Place": "bus.op",
-    "Quota": "storage",
+    "Quota": "files.spool",
     "Readout": "gpu.slots",
     "Rows": "batches.rows",
     "ScanResults": "scan.scanner",
@@ -55,11 +55,11 @@ _HOMES = {
     "Selected": "taps.selected",
     "Selector": "taps.selector",
     "Slots": "gpu.slots",
-    "Spool": "storage",
+    "Spool": "files.spool",
     "Step": "steps.step",
     "Tally": "scan.tally",
     "dispatch_modes": "_torch",
-    "plain_tensor": "plain",
+    "plain_tensor": "tensors.plain",
     "process_groups": "_torch",
     "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",

@@ -19,8 +19,8 @@ from opwatch.config import RunConfig, load_config
 from opwatch.config.models import PluginEntry
 from opwatch.errors import ConfigError
 from opwatch.events.folder import events_path
+from opwatch.hosting.registry import HOOKS, checked, options_model
 from opwatch.monitor import Monitor
-from opwatch.registry import HOOKS, checked, options_model
 
 __all__ = ["Call", "Result", "run_plugin"]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opwatch
-from opwatch.registry import check_hooks
+from opwatch.hosting.registry import check_hooks
 from packages import PROBE, install
 
 

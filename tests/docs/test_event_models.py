@@ -11,7 +11,7 @@ from torch import nn
 
 import opwatch
 from gloo_ranks import run_ranks
-from opwatch.events.encoding import plain
+from opwatch.encoding import plain
 from opwatch.events.models import Common, Nonfinite
 from opwatch.plugin import Finding
 from support import ROOT, read_events

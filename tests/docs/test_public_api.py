@@ -7,7 +7,7 @@ import opwatch.plugin
 import opwatch.testing
 from api_pages import PYTORCHS_OWN, Page, bare, members, spelled
 from opwatch import hookspec
-from opwatch.registry import HOOKS
+from opwatch.hosting.registry import HOOKS
 from support import ROOT
 
 PAGE = Page(ROOT / "docs/api.md")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import opwatch.plugin
 from commands import cli  # noqa: F401
+from opwatch.hosting.registry import HOOKS
 from opwatch.plugin import Context, Step
-from opwatch.registry import HOOKS
 from packages import OFFLINE, own_imports  # noqa: F401
 from support import ROOT, read_events
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import opwatch
 from gloo_ranks import run_ranks
 from opwatch import ConfigError, OpwatchError, PluginError, _torch, hookimpl
-from opwatch.registry import HOOKS
+from opwatch.hosting.registry import HOOKS
 from probes import Net, Ops, Story, learn, numbered_batches, small_run
 from support import read_events
 

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from duckdb import DuckDBPyConnection
 
 from opwatch.analysis.wording import aligned, counted, one_line
-from opwatch.events.encoding import plain
+from opwatch.encoding import plain
 from opwatch.text import printable
 
 TABLE_ROWS, CELL_WIDTH = 1000, 100

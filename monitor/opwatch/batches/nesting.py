@@ -2,60 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from opwatch.batches import values
 from opwatch.errors import OpwatchError
-
-
-def dotted(prefix: str, name: object) -> str:
-    return f"{prefix}.{name}" if prefix else str(name)
-
-
-def children(node: Any) -> dict[Any, Any] | None:
-    """What a container holds, by name or position. None for anything else."""
-    if values.is_array(node) or isinstance(node, str):
-        return None
-    if isinstance(node, Mapping):
-        return dict(node.items())
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return dict(zip(node._fields, node, strict=True))
-    if values.is_list(node):
-        return dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        names = (field.name for field in dataclasses.fields(node))
-        return {name: getattr(node, name) for name in names if hasattr(node, name)}
-    return None
-
-
-def rebuild(node: Any, items: dict[Any, Any]) -> Any:
-    """A container like `node` that holds `items`."""
-    if isinstance(node, Mapping):
-        if not isinstance(node, dict):
-            return type(node)(items)  # type: ignore[call-arg]
-        if isinstance(node, defaultdict):
-            return type(node)(node.default_factory, items)
-        # A subclass may have any constructor, and may mirror its items as attributes.
-        clone = copy.copy(node)
-        for name, item in items.items():
-            clone[name] = item
-            if name in getattr(clone, "__dict__", ()):
-                vars(clone)[name] = item
-        return clone
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return tuple.__new__(type(node), items.values())
-    if isinstance(node, list | tuple | deque):
-        return type(node)(items.values())
-    if values.is_list(node):
-        return values.like(node, list(items.values()))
-    clone = copy.copy(node)  # not `replace`: __post_init__ has already run on these values
-    for name, item in items.items():
-        object.__setattr__(clone, name, item)
-    return clone
+from opwatch.tensors.containers import children, dotted, is_array, is_list, rebuild
 
 
 def substitute(node: Any, old: Mapping[str, Any], new: Mapping[str, Any], key: str = "") -> Any:
@@ -84,7 +36,7 @@ class FieldFinder:
         self._holds_samples: dict[str, bool] = {}
 
     def fields(self, data: Any, size: int | None = None) -> dict[str, Any]:
-        if not values.is_array(data) and children(data) is None:
+        if not is_array(data) and children(data) is None:
             return {}
         found: dict[str, Any] = {}
         for key, value in self._flatten(data, "", size):
@@ -95,7 +47,7 @@ class FieldFinder:
 
     def _flatten(self, node: Any, key: str, size: int | None) -> Iterator[tuple[str, Any]]:
         nodes = list(self._descend(node, key))
-        readings = {k: self._readings(v, k) for k, v in nodes if values.is_list(v)}
+        readings = {k: self._readings(v, k) for k, v in nodes if is_list(v)}
         if size is None and readings:
             size = self._size(nodes, readings)
         for k, value in nodes:
@@ -107,9 +59,7 @@ class FieldFinder:
 
     def _descend(self, node: Any, key: str) -> Iterator[tuple[str, Any]]:
         """The leaves under `node`, and the lists that may hold samples."""
-        items = (
-            None if values.is_list(node) and self._may_hold_samples(node, key) else children(node)
-        )
+        items = None if is_list(node) and self._may_hold_samples(node, key) else children(node)
         if items is None:
             yield key, node
         else:
@@ -155,7 +105,7 @@ class FieldFinder:
             return self._holds_samples[key]
         if not key or isinstance(node, tuple):
             return False
-        if len(node) == 1 or not any(map(values.is_array, _leaves(node))):
+        if len(node) == 1 or not any(map(is_array, _leaves(node))):
             return True
         # Samples that agree on their first axis are a coincidence, except for images' channels.
         shapes = {getattr(item, "shape", ()) for item in node}
@@ -177,7 +127,7 @@ def _kind(item: Any) -> object:
 
 def _leaves(node: Any) -> Iterator[Any]:
     items = children(node)
-    if items is None or (values.is_list(node) and not any(map(_is_compound, node))):
+    if items is None or (is_list(node) and not any(map(_is_compound, node))):
         yield node
     else:
         for item in items.values():

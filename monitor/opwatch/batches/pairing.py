@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opwatch import _torch
 from opwatch.batches.stream import Handed, Stream
-from opwatch.structure import tensors_in
+from opwatch.tensors.tree import tensors_in
 
 MAX_WAITING = 1024
 

@@ -12,6 +12,7 @@ import torch
 
 from opwatch.batches import values
 from opwatch.errors import OpwatchError
+from opwatch.tensors.containers import like
 
 
 class Ragged(Protocol):
@@ -103,4 +104,4 @@ def _offsets(lengths: list[int], model: Any) -> Any:
         return model.new_tensor(marks)
     if isinstance(model, np.ndarray):
         return np.array(marks, dtype=model.dtype)
-    return values.like(model, marks)
+    return like(model, marks)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opwatch.batches import values
+from opwatch.tensors.containers import is_keyed_jagged
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Rows:
 
 def own_rows(value: Any) -> dict[str, Rows]:
     """Split a value by its first axis, or by the offsets that it carries itself."""
-    if values.is_keyed_jagged(value):
+    if is_keyed_jagged(value):
         size = values.count(value) or 0
         bounds = values.bounds_of(value.lengths().reshape(-1).tolist())
         return {

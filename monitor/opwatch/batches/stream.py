@@ -11,8 +11,8 @@ from torch import Tensor
 
 from opwatch import _torch
 from opwatch.batches.batch import Batch
-from opwatch.steps.rng import RandomState
-from opwatch.structure import map_tensors, tensors_in
+from opwatch.tensors.rng import RandomState
+from opwatch.tensors.tree import map_tensors, tensors_in
 
 
 class Stream:

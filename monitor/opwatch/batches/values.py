@@ -10,27 +10,7 @@ import numpy as np
 import torch
 
 from opwatch.errors import OpwatchError
-
-
-def is_keyed_jagged(value: Any) -> bool:
-    """TorchRec's KeyedJaggedTensor, known by its methods."""
-    kind = type(value)
-    return hasattr(kind, "lengths") and hasattr(kind, "keys") and hasattr(kind, "values")
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray) or is_keyed_jagged(value)
-
-
-def is_list(value: Any) -> bool:
-    """A sequence that is neither text nor a named tuple."""
-    if isinstance(value, torch.Tensor | str | bytes | bytearray | range):
-        return False
-    return isinstance(value, Sequence) and not hasattr(value, "_fields")
-
-
-def like(model: Any, items: list[Any]) -> Any:
-    return items if type(model) is list else type(model)(items)
+from opwatch.tensors.containers import is_keyed_jagged, is_list, like
 
 
 def count(value: Any) -> int | None:

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from opwatch.bundle.cpu_ops import on_cpu
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, unpack
 from opwatch.errors import OpwatchError
-from opwatch.events.finding import Finding
-from opwatch.steps.rng import RandomState
-from opwatch.structure import map_tensors
+from opwatch.finding import Finding
+from opwatch.tensors.rng import RandomState
+from opwatch.tensors.tree import map_tensors
 
 
 @dataclass(frozen=True)

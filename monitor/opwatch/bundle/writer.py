@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, Packer, Unfit
-from opwatch.events.finding import Finding
+from opwatch.finding import Finding
 from opwatch.steps.passes import Pass
-from opwatch.steps.rng import RandomState
+from opwatch.tensors.rng import RandomState
 
 
 class OpCall(NamedTuple):

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from opwatch import _torch
-from opwatch.bus.models import Member, Models
 from opwatch.bus.source import LEAF_CODE, NOWHERE, Site, find_site
+from opwatch.discovery.models import Member, Models
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

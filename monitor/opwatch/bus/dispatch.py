@@ -17,7 +17,7 @@ from opwatch.bus.collector import Collector
 from opwatch.bus.locator import Locator
 from opwatch.bus.op import Op
 from opwatch.bus.schema import Schema
-from opwatch.guard import Guard
+from opwatch.hosting.guard import Guard
 
 OpHook = Callable[[Op], None]
 _schemas: dict[int, Schema] = {}  # by the id of the op, whose own hash runs Python code

@@ -30,7 +30,7 @@ def diff(
     from opwatch.analysis.database import for_command
     from opwatch.analysis.diff import compare, text
     from opwatch.analysis.diff.result import Tolerance
-    from opwatch.events.encoding import plain
+    from opwatch.encoding import plain
 
     if ranks == (second is not None):
         raise OpwatchError("diff needs two run folders, or one with --ranks")

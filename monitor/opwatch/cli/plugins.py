@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def plugins() -> None:
     """List the installed plugins, with their packages and options."""
-    from opwatch.registry import Registry
+    from opwatch.hosting.registry import Registry
 
     registry = Registry()
     blocks = []
@@ -32,7 +32,7 @@ def plugins() -> None:
 
 
 def _describe(plugin_class: type) -> Iterator[str]:
-    from opwatch.registry import options_model
+    from opwatch.hosting.registry import options_model
 
     if plugin_class.__doc__:
         yield " ".join(inspect.cleandoc(plugin_class.__doc__).split("\n\n")[0].split())
@@ -60,7 +60,7 @@ def _options(models: list[type[BaseModel]]) -> Iterator[str]:
 def _default(field: FieldInfo) -> str:
     from pydantic import ByteSize
 
-    from opwatch.events.encoding import plain
+    from opwatch.encoding import plain
 
     if field.is_required():
         return "(required)"

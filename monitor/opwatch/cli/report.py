@@ -22,7 +22,7 @@ def report(
     from opwatch.analysis.database import for_command
     from opwatch.analysis.folder import Folder
     from opwatch.analysis.report import page, text, verdict
-    from opwatch.events.encoding import plain
+    from opwatch.encoding import plain
 
     if html is not None and html.suffix in (".jsonl", ".parquet"):
         raise OpwatchError(f"--html would write a page over {html}; name a file like report.html")

@@ -20,7 +20,7 @@ from opwatch.config.overrides import apply_override
 from opwatch.config.reader import read_file
 from opwatch.config.validation import MAPPING, describe, validate
 from opwatch.errors import ConfigError
-from opwatch.registry import RESERVED, Registry, checked, options_model
+from opwatch.hosting.registry import RESERVED, Registry, checked, options_model
 
 # A key becomes a folder beside the run's .jsonl files.
 PLUGIN_KEY = r"^(?!.*\.jsonl$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"

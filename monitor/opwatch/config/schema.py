@@ -9,7 +9,7 @@ from pydantic import BaseModel, PydanticUserError
 from opwatch.config.load import PLUGIN_KEY, NoOptions
 from opwatch.config.models import Handling, Settings
 from opwatch.errors import ConfigError
-from opwatch.registry import Registry, options_model
+from opwatch.hosting.registry import Registry, options_model
 
 Schema = dict[str, Any]
 

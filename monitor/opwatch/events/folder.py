@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
+from opwatch.distributed.launch import Launch
 from opwatch.errors import ConfigError
-from opwatch.events.launch import Launch
 from opwatch.events.lines import LineFile
 
 FOLDER_VERSION = 1

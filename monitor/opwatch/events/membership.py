@@ -6,9 +6,7 @@ import errno
 from contextlib import suppress
 from pathlib import Path
 
-from opwatch.errors import ConfigError
-from opwatch.events import folder
-from opwatch.events.launch import (
+from opwatch.distributed.launch import (
     Launch,
     find_launch,
     group_position,
@@ -16,6 +14,8 @@ from opwatch.events.launch import (
     new_name,
     spawn_name,
 )
+from opwatch.errors import ConfigError
+from opwatch.events import folder
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

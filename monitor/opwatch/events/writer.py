@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger
 
+from opwatch.encoding import plain
 from opwatch.events import console
-from opwatch.events.encoding import plain
 from opwatch.events.folder import events_path
 from opwatch.events.lines import LineFile
 from opwatch.events.membership import Membership

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opwatch.errors import OpwatchError
-from opwatch.structure import tensors_in
+from opwatch.tensors.tree import tensors_in
 
 _KEY = "_opwatch"
 _ROW_BYTES = 2048

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opwatch.events.encoding import plain
-from opwatch.events.finding import Finding
+from opwatch.encoding import plain
 from opwatch.events.writer import QUIET_LEVELS, Event
+from opwatch.finding import Finding
 
 _PREFIX = "opwatch"
 _NOT_FINITE = ("nan", "inf", "-inf")  # as the log spells them

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from opwatch.monitor import Monitor
-from opwatch.structure import map_tensors
+from opwatch.tensors.tree import map_tensors
 
 State = dict[str, Any]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from opwatch import _torch
-from opwatch.bus.models import unwrap
+from opwatch.discovery.models import unwrap
 from opwatch.steps.passes import Pass, batch_size
 from opwatch.steps.step import Step
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.batches.stream import Handed, Stream
-from opwatch.steps.optimizers import parameters_of
+from opwatch.discovery.optimizers import parameters_of
 
 if TYPE_CHECKING:
     from opwatch.steps.tracker import Tracker

@@ -12,7 +12,7 @@ from opwatch import _torch
 from opwatch.bus.calls import Arguments
 from opwatch.errors import OpwatchError
 from opwatch.steps.passes import Pass, RootCall, batch_size
-from opwatch.structure import tensors_in
+from opwatch.tensors.tree import tensors_in
 
 if TYPE_CHECKING:
     from opwatch.steps.tracker import Tracker

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from opwatch import _torch
 from opwatch.bus.calls import Arguments
 from opwatch.bus.source import find_site
-from opwatch.steps.reading import Reading
-from opwatch.steps.rng import RandomState
-from opwatch.structure import map_tensors, tensors_in
+from opwatch.gpu.reading import Reading
+from opwatch.tensors.rng import RandomState
+from opwatch.tensors.tree import map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from opwatch.batches.batch import Batch

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch.errors import OpwatchError
-from opwatch.guard import running
+from opwatch.hosting.guard import running
 
 if TYPE_CHECKING:
     from opwatch.batches.batch import Batch
     from opwatch.batches.stream import Handed
+    from opwatch.recovery.rerun import Rerun
     from opwatch.steps.passes import Pass
-    from opwatch.steps.rerun import Rerun
     from opwatch.steps.tracker import Tracker
 
 _KEPT_WITHOUT_BACKWARD = 8

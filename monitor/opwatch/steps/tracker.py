@@ -20,20 +20,20 @@ from opwatch.batches.pairing import Pairing
 from opwatch.batches.stream import Handed
 from opwatch.bus.calls import Calls
 from opwatch.bus.dispatch import Bus, Listener
-from opwatch.bus.models import Models
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import Optimizers
+from opwatch.distributed.ranks import Ranks
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
-from opwatch.host import Host
+from opwatch.hosting.host import Host
+from opwatch.recovery.rerun import Rerunner
+from opwatch.recovery.snapshot import Snapshot, rewind_random
 from opwatch.steps.backwards import Backwards
 from opwatch.steps.evaluation import Evaluation
 from opwatch.steps.forwards import Forwards
 from opwatch.steps.intake import Intake
-from opwatch.steps.optimizers import Optimizers
 from opwatch.steps.passes import Pass
-from opwatch.steps.ranks import Ranks
 from opwatch.steps.replays import Replays
-from opwatch.steps.rerun import Rerunner
-from opwatch.steps.rewind import Snapshot, rewind_random
 from opwatch.steps.step import Step
 from opwatch.steps.updates import Updates
 from opwatch.taps.taps import Taps

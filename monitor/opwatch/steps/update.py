@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch import _torch
-from opwatch.steps.optimizers import parameters_of
-from opwatch.steps.reading import Reading
+from opwatch.discovery.optimizers import parameters_of
+from opwatch.gpu.reading import Reading
 
 
 class Update:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch import _torch
-from opwatch.steps.optimizers import unwrap_optimizer
-from opwatch.steps.reading import Reading
+from opwatch.discovery.optimizers import unwrap_optimizer
+from opwatch.gpu.reading import Reading
 from opwatch.steps.step import Step
 from opwatch.steps.update import Update
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from opwatch.batches import nesting
 from opwatch.batches.batch import Batch
 from opwatch.errors import ConfigError
-from opwatch.guard import Guard
-from opwatch.structure import tensors_in
+from opwatch.hosting.guard import Guard
 from opwatch.taps.selector import ROOT, Selector
+from opwatch.tensors.containers import children, dotted
+from opwatch.tensors.tree import tensors_in
 
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
@@ -71,7 +71,7 @@ def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
     if isinstance(value, Tensor) and pick == "0":
         return "", value  # modules return a tensor or a tuple, depending on their version
     for word in pick.split("."):
-        items = {str(name): item for name, item in (nesting.children(value) or {}).items()}
+        items = {str(name): item for name, item in (children(value) or {}).items()}
         if word not in items and word.isdecimal() and int(word) < len(items):
             word = list(items)[int(word)]
         if word not in items:
@@ -81,5 +81,5 @@ def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
             raise ConfigError(
                 f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
             )
-        key, value = nesting.dotted(key, word), items[word]
+        key, value = dotted(key, word), items[word]
     return key, value

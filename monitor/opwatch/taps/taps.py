@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from opwatch.batches.batch import Batch
 from opwatch.bus.calls import Arguments
 from opwatch.bus.dispatch import Listener
-from opwatch.bus.models import Member
 from opwatch.bus.op import Op
+from opwatch.discovery.models import Member
+from opwatch.discovery.optimizers import parameters_of
 from opwatch.errors import ConfigError
-from opwatch.steps.optimizers import parameters_of
 from opwatch.steps.passes import Pass
 from opwatch.taps import transforms, watches
 from opwatch.taps.numbering import Call, Numbering

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwatch.batches.nesting import dotted
 from opwatch.bus.dispatch import Bus
 from opwatch.errors import OpwatchError
-from opwatch.structure import map_tensors, tensors_in
 from opwatch.taps import checkpoints
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
+from opwatch.tensors.containers import dotted
+from opwatch.tensors.tree import map_tensors, tensors_in
 
 KINDS = ("module", "input", "param", "grad")
 

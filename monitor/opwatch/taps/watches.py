@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.batches import nesting
-from opwatch.batches.values import is_keyed_jagged
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
+from opwatch.tensors.containers import children, dotted, is_keyed_jagged
 
 Tied = Mapping[str, list[str]]
 
@@ -56,8 +55,8 @@ def _per_sample(value: Any, size: int | None, key: str = "") -> Iterator[tuple[s
     if listed or isinstance(value, Tensor) or is_keyed_jagged(value):
         yield key, value
     elif not isinstance(value, str | bytes):
-        for name, item in (nesting.children(value) or {}).items():
-            yield from _per_sample(item, size, nesting.dotted(key, name))
+        for name, item in (children(value) or {}).items():
+            yield from _per_sample(item, size, dotted(key, name))
 
 
 def wanting(taps: Iterable[Tap], path: str, tied: Tied) -> list[Tap]:

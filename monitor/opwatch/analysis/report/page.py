@@ -13,7 +13,7 @@ from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
 from opwatch.analysis.report import layers, series, wording
 from opwatch.analysis.wording import one_line
-from opwatch.events.encoding import plain
+from opwatch.encoding import plain
 
 MOST_BYTES = 10_000_000
 MOST_FINDINGS, MOST_HOPS, MOST_WARNINGS, MOST_QUANTIZED = 500, 50, 200, 2000

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from opwatch.distributed.ranks import is_distributed
 from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError
-from opwatch.steps.ranks import is_distributed
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.bus.models import Models
+from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
-from opwatch.host import Host
+from opwatch.hosting.host import Host
 from opwatch.steps.passes import RootCall
-from opwatch.steps.rng import RandomState
+from opwatch.tensors.rng import RandomState
 
 Slot = tuple[dict[str, Any], str, Tensor | None]
 _form = attrgetter("shape", "dtype", "device")

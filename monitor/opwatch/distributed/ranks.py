@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.bus.models import Models
+from opwatch.discovery.models import Models
 
 
 def is_distributed() -> bool:

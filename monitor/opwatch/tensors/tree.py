@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opwatch.batches import nesting
+from opwatch.tensors.containers import children, dotted, rebuild
 
 _LEAVES = (str, int, float, bool, bytes, type(None))
 
@@ -17,8 +17,8 @@ def _items(value: Any) -> dict[Any, Any] | None:
         return None
     if type(value) is list and value and isinstance(value[0], _LEAVES[:4]):
         # Ids or text, one for each sample: too long to walk at every step.
-        return None if isinstance(value[-1], _LEAVES) else nesting.children(value)
-    return nesting.children(value)
+        return None if isinstance(value[-1], _LEAVES) else children(value)
+    return children(value)
 
 
 def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -27,7 +27,7 @@ def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, torch.Tensor]]:
         yield key, value
     elif items := _items(value):
         for name, item in items.items():
-            yield from tensors_in(item, nesting.dotted(key, name))
+            yield from tensors_in(item, dotted(key, name))
 
 
 def map_tensors(
@@ -42,13 +42,13 @@ def map_tensors(
     if not (items := _items(value)):
         return value
     changed = {
-        name: map_tensors(item, change, nesting.dotted(key, name), copy=copy)
+        name: map_tensors(item, change, dotted(key, name), copy=copy)
         for name, item in items.items()
     }
     if not copy and all(changed[name] is item for name, item in items.items()):
         return value
     try:
-        return nesting.rebuild(value, changed)
+        return rebuild(value, changed)
     except TypeError:
         if all(changed[name] is item for name, item in items.items()):
             return value  # a container that cannot be copied, and need not be

@@ -9,7 +9,7 @@ from itertools import count
 from weakref import WeakValueDictionary
 
 from opwatch.batches.batch import Batch
-from opwatch.guard import Guard, running
+from opwatch.hosting.guard import Guard, running
 
 HOOK = "wrap_batches"
 Wrap = Callable[[Iterator[Batch], bool | None], Iterator[Batch] | None]

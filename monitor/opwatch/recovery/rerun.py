@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.bus.calls import Calls
-from opwatch.bus.models import unwrap
+from opwatch.discovery.models import unwrap
+from opwatch.recovery.snapshot import Snapshot
 from opwatch.steps.passes import MAX_CALLS, Pass, RootCall
-from opwatch.steps.rewind import Snapshot
-from opwatch.steps.rng import RandomState
-from opwatch.structure import map_tensors, tensors_in
+from opwatch.tensors.rng import RandomState
+from opwatch.tensors.tree import map_tensors, tensors_in
 
 if TYPE_CHECKING:
     from opwatch.steps.step import Step

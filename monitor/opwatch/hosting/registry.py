@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from opwatch import hookspec
 from opwatch.errors import ConfigError
-from opwatch.importing import describe_failure, import_object
+from opwatch.hosting.importing import describe_failure, import_object
 from opwatch.text import did_you_mean, nearest
 
 GROUP = "opwatch"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opwatch.storage import Quota
+from opwatch.files.spool import Quota
 
 PART_BYTES = 64 << 20
 # Under both, a file takes the next flush too. Else a week's run would leave 200,000 small files.

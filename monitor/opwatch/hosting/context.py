@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch, Layout
+from opwatch.distributed.ranks import is_distributed, new_group
 from opwatch.errors import ConfigError
 from opwatch.gpu.kernel import Kernel
 from opwatch.gpu.slots import Slots
-from opwatch.guard import Guard
+from opwatch.hosting.guard import Guard
 from opwatch.steps.passes import Pass
-from opwatch.steps.ranks import is_distributed, new_group
 from opwatch.steps.tracker import Tracker
 from opwatch.taps import transforms
 from opwatch.taps.selected import Selected, Tap

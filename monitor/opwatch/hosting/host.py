@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from opwatch import hookspec
-from opwatch.guard import Guard
-from opwatch.guarded_batches import GuardedBatches
-from opwatch.registry import HOOKS
-from opwatch.structure import tensors_in
+from opwatch.hosting.guard import Guard
+from opwatch.hosting.guarded_batches import GuardedBatches
+from opwatch.hosting.registry import HOOKS
+from opwatch.tensors.tree import tensors_in
 
 if TYPE_CHECKING:
     from opwatch.batches.batch import Batch

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opwatch.bus.models import Models
+from opwatch.discovery.models import Models
 
 PATIENCE = 64  # steps; an optimizer that has been idle for longer is not waited for
 

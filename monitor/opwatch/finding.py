@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from opwatch.events.encoding import plain
+from opwatch.encoding import plain
 from opwatch.text import shorten
 
 _COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}

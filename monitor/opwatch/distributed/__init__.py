@@ -1,0 +1,1 @@
+"""Launchers, process groups and agreement between ranks."""

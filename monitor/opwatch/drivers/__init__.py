@@ -1,0 +1,1 @@
+"""Tell the step machine what the training loop does."""

@@ -1,0 +1,1 @@
+"""Bulk output for plugins."""

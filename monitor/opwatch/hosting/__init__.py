@@ -1,0 +1,1 @@
+"""Finds, isolates and calls plugins."""

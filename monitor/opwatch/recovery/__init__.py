@@ -1,0 +1,1 @@
+"""Withholds an update, undoes a step and runs it again."""

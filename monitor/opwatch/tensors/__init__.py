@@ -1,0 +1,1 @@
+"""What holds for any tensor, or any nesting of them."""
