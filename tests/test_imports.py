@@ -12,12 +12,17 @@ import pytest
 
 import opwatch
 import opwatch.plugin
+from api_pages import Page, bare
 from support import ROOT
 
 PRIVATE_TORCH = "opwatch._torch"
 PUBLIC = {f"opwatch.{name}" for name in opwatch.__all__}
 PUBLIC |= {f"opwatch.plugin.{name}" for name in opwatch.plugin.__all__}
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["opwatch"]
+# The classes that docs/api.md shows without arguments, and so leaves to opwatch to make.
+MADE_BY_OPWATCH = {
+    bare(name) for name in Page(ROOT / "docs/api.md").imports["opwatch.plugin"] if "(" not in name
+} - {"Finding"}
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}
 
@@ -115,6 +120,21 @@ def plugins_use_only_the_public_api(module):
         yield from (name for name in module.imports - PUBLIC if within(name, "opwatch"))
 
 
+def plugins_construct_only_what_anyone_may(module):
+    if within(module.name, "opwatch_plugins"):
+        imported = {
+            alias.asname or alias.name: alias.name
+            for node in module.nodes
+            if isinstance(node, ast.ImportFrom) and node.module == "opwatch.plugin"
+            for alias in node.names
+        }
+        for node in module.nodes:
+            made = [node.func] if isinstance(node, ast.Call) else getattr(node, "bases", [])
+            names = {imported.get(each.id) for each in made if isinstance(each, ast.Name)}
+            allowed = {"WarningEvent"} if isinstance(node, ast.ClassDef) else set()
+            yield from names & MADE_BY_OPWATCH - allowed
+
+
 def plugins_do_not_import_each_other(module):
     if within(module.name, "opwatch_plugins"):
         others = {name for name in module.imports if not within(name, unit_of(module.name))}
@@ -147,6 +167,11 @@ BREACHES = [
     (the_core_knows_no_plugin, "opwatch.a", "plugins['nan_check']"),
     (plugins_use_only_the_public_api, "opwatch_plugins.dump.a", "from opwatch import bus"),
     (plugins_use_only_the_public_api, "opwatch_plugins.dump.a", "import opwatch.bus.op"),
+    (
+        plugins_construct_only_what_anyone_may,
+        "opwatch_plugins.dump.a",
+        "from opwatch.plugin import Rows, Tally as T\nRows([T()])",
+    ),
     (plugins_do_not_import_each_other, "opwatch_plugins.dump.a", "from ..balance import codec"),
     (analysis_imports_no_torch, "opwatch.analysis.a", "from torch import nn"),
     (only_analysis_imports_duckdb, "opwatch.cli.a", "import duckdb"),

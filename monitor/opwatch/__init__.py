@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError
 from opwatch.hookspec import hookimpl
+from opwatch.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from opwatch.analysis.run import load_run
     from opwatch.bundle import load_bundle
     from opwatch.monitor import Monitor
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "Monitor",

@@ -14,13 +14,16 @@ if TYPE_CHECKING:
     from opwatch.bundle.writer import save_bundle as save_bundle
     from opwatch.bus.op import Op as Op
     from opwatch.bus.op import Place as Place
+    from opwatch.events.models import WarningEvent as WarningEvent
     from opwatch.files.parquet_parts import ParquetParts as ParquetParts
     from opwatch.files.spool import Quota as Quota
     from opwatch.files.spool import Spool as Spool
     from opwatch.finding import Finding as Finding
     from opwatch.gpu.facts import resident_blocks as resident_blocks
     from opwatch.gpu.kernel import Kernel as Kernel
-    from opwatch.gpu.slots import Readout as Readout
+    from opwatch.gpu.readout import Readout as Readout
+    from opwatch.gpu.readout import ReadoutQueue as ReadoutQueue
+    from opwatch.gpu.schedule import Schedule as Schedule
     from opwatch.gpu.slots import Slots as Slots
     from opwatch.hosting.context import Context as Context
     from opwatch.scan.alarm import Alarm as Alarm
@@ -32,7 +35,11 @@ if TYPE_CHECKING:
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
+    from opwatch.tensors.containers import is_keyed_jagged as is_keyed_jagged
     from opwatch.tensors.plain import plain_tensor as plain_tensor
+    from opwatch.tensors.strides import merged_axes as merged_axes
+    from opwatch.tensors.tree import map_tensors as map_tensors
+    from opwatch.tensors.tree import tensors_in as tensors_in
 
 _HOMES = {
     "Alarm": "scan.alarm",
@@ -48,22 +55,29 @@ _HOMES = {
     "Pass": "steps.passes",
     "Place": "bus.op",
     "Quota": "files.spool",
-    "Readout": "gpu.slots",
+    "Readout": "gpu.readout",
+    "ReadoutQueue": "gpu.readout",
     "Rows": "batches.rows",
     "ScanResults": "scan.scanner",
     "Scanner": "scan.scanner",
+    "Schedule": "gpu.schedule",
     "Selected": "taps.selected",
     "Selector": "taps.selector",
     "Slots": "gpu.slots",
     "Spool": "files.spool",
     "Step": "steps.step",
     "Tally": "scan.tally",
+    "WarningEvent": "events.models",
     "dispatch_modes": "_torch",
+    "is_keyed_jagged": "tensors.containers",
+    "map_tensors": "tensors.tree",
+    "merged_axes": "tensors.strides",
     "plain_tensor": "tensors.plain",
     "process_groups": "_torch",
     "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",
     "save_bundle": "bundle.writer",
+    "tensors_in": "tensors.tree",
 }
 __all__ = list(_HOMES)
 

@@ -44,8 +44,8 @@ def test_a_snapshot_holds_the_bits_of_the_chosen_rows(device):
         x, rows = random_case(seed, device)
         some, whole = copier.snapshot(x, rows), copier.snapshot(x)
         copier.release(wait=True)
-        assert np.array_equal(bits(some.tensor), bits(x)[rows]), seed
-        assert np.array_equal(bits(whole.tensor), bits(x)), seed
+        assert np.array_equal(bits(some.wait()), bits(x)[rows]), seed
+        assert np.array_equal(bits(whole.wait()), bits(x)), seed
 
 
 def test_the_kernels_layout_addresses_the_chosen_rows():
@@ -65,7 +65,7 @@ def test_the_kernels_layout_addresses_the_chosen_rows():
 @pytest.mark.gpu
 def test_a_snapshot_neither_waits_nor_sees_later_changes():
     copier, x = gather.Copier(Budget().empty), torch.zeros(8, 1 << 20, device="cuda")
-    copier.snapshot(x, np.array([0])).numpy()
+    copier.snapshot(x, np.array([0])).wait().numpy()
     snapshots = []
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -75,7 +75,7 @@ def test_a_snapshot_neither_waits_nor_sees_later_changes():
                 snapshots.append(copier.snapshot(x, np.array([1, 6])))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert [set(np.unique(s.numpy())) for s in snapshots] == [{n} for n in range(1, 21)]
+    assert [set(np.unique(s.wait().numpy())) for s in snapshots] == [{n} for n in range(1, 21)]
 
 
 @pytest.mark.gpu
@@ -83,8 +83,8 @@ def test_the_memory_cap_holds():
     copier = gather.Copier(Budget(megabytes=1).empty)
     x = torch.arange(4 * 200_000, device="cuda", dtype=torch.float32).view(4, -1)
     for row in range(4):  # each fits only once the one before has left
-        assert copier.snapshot(x, np.array([row])).numpy()[0, 0] == row * 200_000
-    assert np.array_equal(copier.snapshot(x.T).numpy(), x.T.cpu().numpy())
+        assert copier.snapshot(x, np.array([row])).wait().numpy()[0, 0] == row * 200_000
+    assert np.array_equal(copier.snapshot(x.T).wait().numpy(), x.T.cpu().numpy())
     with pytest.raises(OpwatchError, match=r"device\.memory_mb"):
         copier.snapshot(x, np.array([0, 1]))
 
@@ -93,7 +93,7 @@ def test_the_memory_cap_holds():
 def test_many_axes_and_offsets_past_2_to_the_32():
     copier = gather.Copier(Budget().empty)
     x = torch.randn([3] * 11, device="cuda")[(slice(2),) * 11]
-    assert np.array_equal(copier.snapshot(x, np.array([1])).numpy(), x[1:].cpu().numpy())
+    assert np.array_equal(copier.snapshot(x, np.array([1])).wait().numpy(), x[1:].cpu().numpy())
     x = torch.empty(2**20 + 2, 4097, dtype=torch.uint8, device="cuda")
     x[-1] = 7
-    assert (copier.snapshot(x, np.array([len(x) - 1])).numpy() == 7).all()
+    assert (copier.snapshot(x, np.array([len(x) - 1])).wait().numpy() == 7).all()

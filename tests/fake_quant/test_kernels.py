@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opwatch_plugins.fake_quant import FakeQuantizer
-from opwatch_plugins.fake_quant.call import Call, Source
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.scheme import BLOCK_SIZES, Scheme
 from opwatch_plugins.fake_quant.stats import new_tally
 from quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
@@ -50,11 +50,18 @@ def test_random_cases_match_the_reference(seed):
     (shape, scheme), dtype = draw_case(rng), rng.choice(DTYPES)
     part = slice(1, None) if rng.random() < 0.2 else slice(-1)  # the first is not aligned
     extras, states = rng.random() < 0.5, [None, None]
-    for source in (Source.OBSERVER, Source.OBSERVER, Source.OBSERVER, Source.FROZEN):
+    for source in (
+        ScaleSource.OBSERVER,
+        ScaleSource.OBSERVER,
+        ScaleSource.OBSERVER,
+        ScaleSource.FROZEN,
+    ):
         values, results = draw_values(rng, shape, dtype), []
         for place, state in zip((torch.Tensor.cuda, torch.Tensor.cpu), states, strict=True):
             x = place(values)[part].view(shape)
-            call = Call(scheme, source, state, tally=new_tally(x.device) if extras else None)
+            call = QuantizerCall(
+                scheme, source, state, tally=new_tally(x.device) if extras else None
+            )
             results.append((call.compute(x, wants_mask=extras), call))
         ((out, *mask), call), ((expected, *expected_mask), reference) = results
         states = [call.state, reference.state]

@@ -189,22 +189,6 @@ def test_any_strides_give_the_result_of_a_dense_cpu_copy(dtype, extras, device):
         )
 
 
-def test_the_kernels_layout_visits_each_element_at_its_position():
-    memory = torch.arange(2**22)
-    for seed in range(150):
-        if (x := random_view(seed, torch.int8, "cpu")).numel() > 50_000:
-            continue
-        expected = memory.as_strided(x.shape, x.stride()).flatten().numpy()
-        for positions in (True, False):
-            index, offset, position = np.arange(x.numel()), 0, 0
-            for size, stride, step in kernel.memory_order(x.shape, x.stride(), positions):
-                index, inner = np.divmod(index, size)
-                offset, position = offset + inner * stride, position + inner * step
-            if positions:
-                assert np.array_equal(offset[np.argsort(position)], expected)
-            assert np.array_equal(np.sort(offset), np.sort(expected))
-
-
 def test_without_finite_values_there_is_no_mean(device):
     found = scan(torch.tensor([math.nan, math.inf] * 5000, device=device))
     assert all(math.isnan(found[key]) for key in ("min", "max", "mean", "std"))

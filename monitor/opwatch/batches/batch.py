@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opwatch.batches import nesting, values
-from opwatch.batches.ragged import Ragged, RaggedKeys, join_offsets, take_offsets
+from opwatch.batches.ragged import RaggedKeys, RaggedLevels, join_offsets, take_offsets
 from opwatch.batches.rows import Rows, own_rows
 from opwatch.errors import OpwatchError
 
@@ -24,7 +24,7 @@ class Layout:
 
     sample_id: str | None = None
     sample_content: str | None = None
-    ragged: Mapping[str, Ragged] = field(default_factory=dict)
+    ragged: Mapping[str, RaggedLevels] = field(default_factory=dict)
 
     @cached_property
     def _label_keys(self) -> dict[str, str]:

@@ -47,11 +47,11 @@ class FieldFinder:
 
     def _flatten(self, node: Any, key: str, size: int | None) -> Iterator[tuple[str, Any]]:
         nodes = list(self._descend(node, key))
-        readings = {k: self._readings(v, k) for k, v in nodes if is_list(v)}
-        if size is None and readings:
-            size = self._size(nodes, readings)
+        inner_sizes = {k: self._size_as_fields(v, k) for k, v in nodes if is_list(v)}
+        if size is None and inner_sizes:
+            size = self._size(nodes, inner_sizes)
         for k, value in nodes:
-            if k in readings and not self._decide(value, k, readings[k], size):
+            if k in inner_sizes and not self._read_as_samples(value, k, inner_sizes[k], size):
                 for index, item in enumerate(value):
                     yield from self._flatten(item, dotted(k, index), size)
             else:
@@ -77,24 +77,24 @@ class FieldFinder:
             return False
         return len({_kind(item) for item in node if item is not None}) == 1
 
-    def _readings(self, node: Any, key: str) -> int | None:
+    def _size_as_fields(self, node: Any, key: str) -> int | None:
         """The batch size if the items of `node` are fields, or None if they cannot be."""
         if key in self._named or not any(map(_is_compound, node)):
             return None
         sizes = {values.count(leaf) for item in node for leaf in _leaves(item)}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def _size(self, nodes: list[tuple[str, Any]], readings: dict[str, int | None]) -> int | None:
+    def _size(self, nodes: list[tuple[str, Any]], inner_sizes: dict[str, int | None]) -> int | None:
         options = []
         for key, value in nodes:
             if key not in self._unsized and (size := values.count(value)) is not None:
-                options.append({size, readings.get(key)} - {None})
+                options.append({size, inner_sizes.get(key)} - {None})
         common = set.intersection(*options) if options else set()
         if len(common) == 1:
             return common.pop()
         return next((sizes.pop() for sizes in options if len(sizes) == 1), None)
 
-    def _decide(self, node: Any, key: str, inner: int | None, size: int | None) -> bool:
+    def _read_as_samples(self, node: Any, key: str, inner: int | None, size: int | None) -> bool:
         """Whether the list `node` holds samples."""
         if inner is None or (size is not None and (len(node) == size) != (inner == size)):
             holds_samples = inner is None or len(node) == size

@@ -15,7 +15,7 @@ from opwatch.errors import OpwatchError
 from opwatch.tensors.containers import like
 
 
-class Ragged(Protocol):
+class RaggedLevels(Protocol):
     """The keys of a field's levels, outermost first. Exactly one of the two is not empty."""
 
     @property
@@ -34,7 +34,7 @@ class RaggedKeys:
     inner: frozenset[str]  # keys without one entry for each sample: values and deeper levels
 
     @classmethod
-    def of(cls, ragged: Mapping[str, Ragged]) -> RaggedKeys:
+    def of(cls, ragged: Mapping[str, RaggedLevels]) -> RaggedKeys:
         chains = {key: tuple(spec.offsets or spec.lengths) for key, spec in ragged.items()}
         offsets = frozenset(level for spec in ragged.values() for level in spec.offsets)
         inner = frozenset(k for key, levels in chains.items() for k in (*levels[1:], key))
@@ -98,10 +98,10 @@ def _lengths(offsets: Any) -> list[int]:
     return [stop - start for start, stop in pairwise(values.as_list(offsets))]
 
 
-def _offsets(lengths: list[int], model: Any) -> Any:
+def _offsets(lengths: list[int], template: Any) -> Any:
     marks = values.bounds_of(lengths)
-    if isinstance(model, torch.Tensor):
-        return model.new_tensor(marks)
-    if isinstance(model, np.ndarray):
-        return np.array(marks, dtype=model.dtype)
-    return like(model, marks)
+    if isinstance(template, torch.Tensor):
+        return template.new_tensor(marks)
+    if isinstance(template, np.ndarray):
+        return np.array(marks, dtype=template.dtype)
+    return like(template, marks)

@@ -83,11 +83,13 @@ def join(parts: Sequence[Any]) -> Any:
     return torch.cat(parts)
 
 
-def _nested(samples: list[torch.Tensor], model: torch.Tensor) -> torch.Tensor:
-    if samples or model.layout != torch.jagged:
-        return torch.nested.as_nested_tensor(samples, model.dtype, model.device, model.layout)
-    offsets = torch.zeros(1, dtype=torch.int64, device=model.device)
-    return torch.nested.nested_tensor_from_jagged(model.values()[:0], offsets)
+def _nested(samples: list[torch.Tensor], template: torch.Tensor) -> torch.Tensor:
+    if samples or template.layout != torch.jagged:
+        return torch.nested.as_nested_tensor(
+            samples, template.dtype, template.device, template.layout
+        )
+    offsets = torch.zeros(1, dtype=torch.int64, device=template.device)
+    return torch.nested.nested_tensor_from_jagged(template.values()[:0], offsets)
 
 
 def _jagged_parts(value: Any) -> list[torch.Tensor]:
@@ -96,9 +98,9 @@ def _jagged_parts(value: Any) -> list[torch.Tensor]:
     return [value.values()] if weights is None else [value.values(), weights]
 
 
-def _keyed_jagged(model: Any, lengths: torch.Tensor, flat: list[torch.Tensor]) -> Any:
+def _keyed_jagged(template: Any, lengths: torch.Tensor, flat: list[torch.Tensor]) -> Any:
     parts = dict(zip(("values", "weights"), flat, strict=False))
-    return type(model)(keys=list(model.keys()), lengths=lengths, **parts)
+    return type(template)(keys=list(template.keys()), lengths=lengths, **parts)
 
 
 def _join_keyed_jagged(parts: Sequence[Any]) -> Any:

@@ -23,7 +23,9 @@ class Common(BaseModel):
     plugin: str | None = Field(description="The plugin's key in the config, or null for the core.")
 
 
-class _Warning(BaseModel):
+class WarningEvent(BaseModel):
+    """The fields that every warning has."""
+
     level: Literal["warning"]
     message: str
 
@@ -123,14 +125,14 @@ class Nonfinite(BaseModel):
     bundle: str | None = Field(description="The folder of its [bundle](nan_check.md#bundles).")
 
 
-class SelectorUnmatched(_Warning):
+class SelectorUnmatched(WarningEvent):
     """A plugin's [selector](selectors.md) or glob, or a sample key, has matched nothing."""
 
     event: Literal["selector_unmatched"]
     selector: str = Field(description="The selector or glob.")
 
 
-class PluginDisabled(_Warning):
+class PluginDisabled(WarningEvent):
     """A plugin with `on_error: disable` has [failed](plugins.md#when-a-plugin-fails)."""
 
     event: Literal["plugin_disabled"]
@@ -139,37 +141,37 @@ class PluginDisabled(_Warning):
     traceback: str = Field(description="Its traceback.")
 
 
-class UncertainBatch(_Warning):
+class UncertainBatch(WarningEvent):
     """It is unclear [which batch is current](batches.md#which-batch-is-current)."""
 
     event: Literal["uncertain_batch"]
 
 
-class CompiledRunsEagerly(_Warning):
+class CompiledRunsEagerly(WarningEvent):
     """A plugin first makes [compiled code](selectors.md#compiled-models) run eagerly."""
 
     event: Literal["compiled_runs_eagerly"]
 
 
-class StateUnused(_Warning):
+class StateUnused(WarningEvent):
     """`load_state_dict()` was given the state of a plugin that is absent or lacks that hook."""
 
     event: Literal["state_unused"]
 
 
-class StateMissing(_Warning):
+class StateMissing(WarningEvent):
     """A [trainer](trainers.md) resumes from a checkpoint that lacks a plugin's or rank's state."""
 
     event: Literal["state_missing"]
 
 
-class StateNotSaved(_Warning):
+class StateNotSaved(WarningEvent):
     """A plugin's state is left out of a [trainer](trainers.md)'s checkpoint, lest it not load."""
 
     event: Literal["state_not_saved"]
 
 
-class EventsLost(_Warning):
+class EventsLost(WarningEvent):
     """The disk takes events again, after it has refused some."""
 
     event: Literal["events_lost"]

@@ -37,7 +37,7 @@ class Budget:
     ) -> torch.Tensor:
         """Uninitialised memory, or an error that names `purpose` and the setting to raise."""
         if device.type != "cuda" or (self._fraction is None and self._megabytes is None):
-            return _lasting(shape, dtype, device)
+            return _plain_empty(shape, dtype, device)
         size, index = torch.Size(shape).numel() * dtype.itemsize, device.index
         with self._lock:
             if index not in self._caps:
@@ -50,7 +50,7 @@ class Budget:
                     f"allows the monitor {self._caps[index] / MIB:.2f} MiB and it holds "
                     f"{self._held[index] / MIB:.2f} MiB"
                 )
-            tensor = _lasting(shape, dtype, device)
+            tensor = _plain_empty(shape, dtype, device)
             self._held[index] += size
         weakref.finalize(tensor.untyped_storage(), self._release, index, size)
         return tensor
@@ -60,7 +60,7 @@ class Budget:
             self._held[index] -= size
 
 
-def _lasting(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """It outlives whatever mode its first user is in."""
+def _plain_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that stays usable after the caller's inference mode or transform has ended."""
     with _torch.outside_inference(), _torch.no_transforms():
         return torch.empty(shape, dtype=dtype, device=device)

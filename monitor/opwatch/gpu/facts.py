@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-import opwatch
 from opwatch.errors import ConfigError, OpwatchError
 from opwatch.gpu import driver
+from opwatch.version import __version__
 
 WARP = 32
 # Capability 7.5 cards that were built without tensor cores.
@@ -97,7 +97,7 @@ def why_no_gpu() -> str:
 def describe_run() -> dict[str, Any]:
     """The start event's script, versions, devices and TF32 settings. Leaves CUDA as it finds it."""
     run: dict[str, Any] = {"versions": _versions(), "devices": [], "tf32": tf32_settings()}
-    # Not the script's arguments, which may hold a token.
+    # The script's arguments are left out, since they may hold a token.
     run["script"], run["working_dir"] = next(iter(sys.argv), None), str(Path.cwd())
     run["cuda_visible_devices"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
@@ -193,7 +193,7 @@ def _versions() -> dict[str, str | None]:
         with suppress(metadata.PackageNotFoundError):
             cupy = metadata.version(package)
     return {
-        "opwatch": opwatch.__version__,
+        "opwatch": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,

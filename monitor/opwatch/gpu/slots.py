@@ -8,29 +8,17 @@ import torch
 
 from opwatch import _torch
 from opwatch.gpu.budget import Budget
+from opwatch.gpu.readout import Readout
 
 PAGE_BYTES = 1 << 18
 
 
-class Readout:
-    """The rows of one `Slots.collect()`, on their way to the host."""
-
-    def __init__(self, rows: torch.Tensor, copied: torch.cuda.Event | None) -> None:
-        self._rows, self._copied = rows, copied
-
-    def ready(self) -> bool:
-        """Whether `wait` would return at once."""
-        return self._copied is None or self._copied.query()
-
-    def wait(self) -> torch.Tensor:
-        """The rows as an int64 CPU tensor, in the order in which they were taken."""
-        if self._copied is not None and not self._copied.query():
-            self._copied.synchronize()
-        return self._rows
-
-
 class Slots:
-    """Zeroed rows of `width` 64-bit words on one GPU."""
+    """Zeroed rows of `width` 64-bit words on one GPU.
+
+    Rows come from pages, which are used again once they are copied and zeroed. Every stream that
+    takes a row first waits for the latest zeroing, and `collect` waits for all those streams.
+    """
 
     def __init__(self, device: torch.device, width: int, budget: Budget) -> None:
         self.device, self._width, self._budget = device, width, budget
@@ -58,7 +46,7 @@ class Slots:
             return address
 
     def collect(self) -> Readout:
-        """Start copying every row taken since the last call, and zero them. Never waits."""
+        """Start copying the rows taken since the last call, and zero them. Never waits."""
         with self._lock, _torch.no_dispatch():
             self._close_page()
             pages, self._full = self._full, []
@@ -67,7 +55,7 @@ class Slots:
                 (total, self._width), dtype=torch.int64, device="cpu", pin_memory=True
             )
             if not pages:
-                return Readout(rows, None)
+                return Readout(rows)
             current = torch.cuda.current_stream(self.device)
             for stream in self._streams.values():
                 if stream != current:
@@ -95,7 +83,7 @@ class Slots:
 
     def _new_page(self, count: int) -> torch.Tensor:
         shape = (max(count, PAGE_BYTES // self._row_bytes), self._width)
-        # A page outlives whatever mode its first user is in.
+        # A page outlives the dispatch, transform or inference mode in which it is first needed.
         with _torch.no_dispatch(), _torch.no_transforms(), torch.inference_mode(False):
             page = self._budget.empty(shape, torch.int64, self.device, "a page of results").zero_()
         current = torch.cuda.current_stream(self.device)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from opwatch.gpu.facts import resident_blocks
+from opwatch.tensors.strides import merged_axes
 
 THREADS = 256
 WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
@@ -53,7 +54,7 @@ def layout_of(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -
     count = math.prod(shape)
     code = FORMATS[dtype] | (shape[0] if shape else 0) << 16
     tiles = -(-count * dtype.itemsize // TILE_BYTES)
-    dims = _merged(shape, strides)
+    dims = [(axis.size, axis.stride) for axis in reversed(merged_axes(shape, strides))]
     if (swap := _swap(dims)) is not None:
         return MemoryLayout((count, code, *swap), True, tiles)
     if len(dims) > MAX_DIMS:
@@ -62,17 +63,6 @@ def layout_of(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -
     sizes = [size for size, _ in reversed(dims)] + padding
     steps = [stride * dtype.itemsize for _, stride in reversed(dims)] + padding
     return MemoryLayout((count, code, len(dims), *sizes, *steps), False, -(-count // 1024))
-
-
-def _merged(shape: torch.Size, strides: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The sizes and strides with the fewest dimensions that keep the row-major order."""
-    dims: list[tuple[int, int]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if dims and dims[-1][1] == size * stride:
-            dims[-1] = dims[-1][0] * size, stride
-        elif size != 1:
-            dims.append((size, stride))
-    return dims
 
 
 def _swap(dims: list[tuple[int, int]]) -> tuple[int, int] | None:

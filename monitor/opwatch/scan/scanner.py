@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.gpu.kernel import Kernel, import_cupy
-from opwatch.gpu.slots import Readout, Slots
+from opwatch.gpu.readout import Readout
+from opwatch.gpu.slots import Slots
 from opwatch.scan import layout
 from opwatch.scan.alarm import Alarm
 from opwatch.scan.layout import COMPLEX, ENTRY_WORDS, FORMATS, MAX_ENTRIES, THREADS, layout_of

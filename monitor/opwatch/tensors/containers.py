@@ -29,8 +29,8 @@ def is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not hasattr(value, "_fields")
 
 
-def like(model: Any, items: list[Any]) -> Any:
-    return items if type(model) is list else type(model)(items)
+def like(template: Any, items: list[Any]) -> Any:
+    return items if type(template) is list else type(template)(items)
 
 
 def dotted(prefix: str, name: object) -> str:

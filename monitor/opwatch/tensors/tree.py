@@ -1,31 +1,27 @@
-"""The tensors inside arguments, outputs and batches."""
+"""The tensors inside arguments, outputs and batches.
+
+PyTorch's pytree is no help here: it takes an unregistered dataclass or mapping for a leaf, and it
+visits each item of a long list of ids in Python.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwatch.tensors.containers import children, dotted, rebuild
 
-_LEAVES = (str, int, float, bool, bytes, type(None))
-
-
-def _items(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, _LEAVES):
-        return None
-    if type(value) is list and value and isinstance(value[0], _LEAVES[:4]):
-        # Ids or text, one for each sample: too long to walk at every step.
-        return None if isinstance(value[-1], _LEAVES) else children(value)
-    return children(value)
+_SCALARS = (str, int, float, bytes, type(None), np.generic)
 
 
 def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor with its dotted key. A bare tensor's key is ""."""
     if isinstance(value, torch.Tensor):
         yield key, value
-    elif items := _items(value):
+    elif not _is_flat(value) and (items := children(value)):
         for name, item in items.items():
             yield from tensors_in(item, dotted(key, name))
 
@@ -35,11 +31,13 @@ def map_tensors(
 ) -> Any:
     """`value` with `change(key, tensor)` for each tensor.
 
-    A container is rebuilt if something in it changed, or always with `copy`.
+    A container is rebuilt if something in it changed, or with `copy` unless it is empty.
     """
     if isinstance(value, torch.Tensor):
         return change(key, value)
-    if not (items := _items(value)):
+    if _is_flat(value):
+        return value.copy() if copy and type(value) is list else value
+    if not (items := children(value)):
         return value
     changed = {
         name: map_tensors(item, change, dotted(key, name), copy=copy)
@@ -51,5 +49,15 @@ def map_tensors(
         return rebuild(value, changed)
     except TypeError:
         if all(changed[name] is item for name, item in items.items()):
-            return value  # a container that cannot be copied, and need not be
+            return value  # The container cannot be copied, and need not be.
         raise
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is a scalar, or a list or tuple of nothing but scalars."""
+    if type(value) is not list and type(value) is not tuple:
+        return isinstance(value, _SCALARS)
+    if not (value and isinstance(value[0], _SCALARS)):
+        return False
+    # Lists of ids or text are long, so their items' types are gathered without a loop in Python.
+    return all(issubclass(kind, _SCALARS) for kind in set(map(type, value)))

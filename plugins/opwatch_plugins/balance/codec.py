@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from opwatch import OpwatchError
-from opwatch.plugin import Batch, Layout
+from opwatch.plugin import Batch, Layout, is_keyed_jagged
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _JSON = json.JSONEncoder(separators=(",", ":"))
@@ -33,8 +33,8 @@ class Unsendable(OpwatchError):
     """A value has no form on the wire."""
 
 
-def is_keyed_jagged(value: Any) -> bool:
-    return all(hasattr(type(value), name) for name in ("lengths", "keys", "values"))
+def weights_of(keyed_jagged: Any) -> torch.Tensor | None:
+    return getattr(keyed_jagged, "weights_or_none", lambda: None)()
 
 
 def dumps(tree: Any) -> bytes:
@@ -76,8 +76,7 @@ def encode(value: Any, tensors: list[torch.Tensor]) -> Any:
         return ["bytes", value.hex()]
     name = _name(type(value))
     if is_keyed_jagged(value):
-        weights = value.weights_or_none() if hasattr(value, "weights_or_none") else None
-        parts = [list(value.keys()), value.values(), value.lengths(), weights]
+        parts = [list(value.keys()), value.values(), value.lengths(), weights_of(value)]
         return ["keyed", name, *_encode_all(parts, tensors)]
     if isinstance(value, enum.Enum):
         return ["enum", name, encode(value.value, tensors)]

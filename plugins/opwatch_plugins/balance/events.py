@@ -4,13 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-
-class _Warning(BaseModel):
-    level: Literal["warning"]
-    message: str
+from opwatch.plugin import WarningEvent
 
 
-class Balance(BaseModel):
+class BatchPlanned(BaseModel):
     """A batch is planned. The first rank of each data group logs it."""
 
     event: Literal["balance"]
@@ -33,37 +30,37 @@ class Balance(BaseModel):
     bytes_moved: int = Field(description="Their bytes, with borrowed samples but no headers.")
 
 
-class WeightUnread(_Warning):
+class WeightUnread(WarningEvent):
     """A weight was not 1, and the loop had never read `loss_weight`."""
 
     event: Literal["balance_weight_unread"]
 
 
-class Accumulation(_Warning):
+class Accumulation(WarningEvent):
     """An update took more or fewer batches than their window has."""
 
     event: Literal["balance_accumulation"]
 
 
-class NoTokens(_Warning):
+class NoTokens(WarningEvent):
     """No rank has a valid token in a window, so all weights are 0."""
 
     event: Literal["balance_no_tokens"]
 
 
-class Constant(_Warning):
+class Constant(WarningEvent):
     """Samples moved, and a constant differs between ranks."""
 
     event: Literal["balance_constant"]
 
 
-class Obstacle(_Warning):
+class Obstacle(WarningEvent):
     """Samples could not move if they had to."""
 
     event: Literal["balance_obstacle"]
 
 
-class Late(_Warning):
+class Late(WarningEvent):
     """A loop that looked like evaluation trained the model, so its first step was not balanced."""
 
     event: Literal["balance_late"]

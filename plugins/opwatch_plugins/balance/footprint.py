@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwatch.plugin import Batch
+from opwatch.plugin import Batch, is_keyed_jagged
 from opwatch_plugins.balance import codec
 from opwatch_plugins.balance.packing import ALIGNMENT, aligned
 from opwatch_plugins.balance.planners import Ints
@@ -42,8 +42,8 @@ def footprint(batch: Batch, size: int) -> tuple[Ints, Ints]:
 
 def _add_samples(batch: Batch, value: Any, each: Ints) -> Ints:
     """Add the samples' bytes to `each`, and return those of the field itself."""
-    if codec.is_keyed_jagged(value):
-        weights = value.weights_or_none() if hasattr(value, "weights_or_none") else None
+    if is_keyed_jagged(value):
+        weights = codec.weights_of(value)
         for rows in batch.split(value).values():
             each += value.lengths().element_size() * _side(value.lengths())
             for flat in (value.values(), weights):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opwatch.plugin import Batch
+from opwatch.plugin import Batch, is_keyed_jagged
 from opwatch_plugins.balance import codec
 from opwatch_plugins.balance.config import BalanceConfig
 from opwatch_plugins.balance.footprint import footprint
@@ -73,8 +73,8 @@ def _is_host_scalar(value: Any) -> bool:
 
 
 def _form(value: Any, padded: bool) -> str:
-    if codec.is_keyed_jagged(value):
-        weights = value.weights_or_none() if hasattr(value, "weights_or_none") else None
+    if is_keyed_jagged(value):
+        weights = codec.weights_of(value)
         parts = (_form(part, False) for part in (value.values(), value.lengths(), weights))
         return f"keyed by {list(value.keys())}: {', '.join(parts)}"
     if isinstance(value, torch.Tensor) and not is_dense(value):

@@ -11,8 +11,8 @@ import pyarrow as pa
 import torch
 
 from opwatch import OpwatchError
-from opwatch.plugin import Batch, Rows, plain_tensor
-from opwatch_plugins.dump.gather import Copier, Snapshot
+from opwatch.plugin import Batch, Readout, Rows, is_keyed_jagged, map_tensors, plain_tensor
+from opwatch_plugins.dump.gather import Copier, as_numpy
 from opwatch_plugins.dump.sampling import Indices
 
 
@@ -20,11 +20,11 @@ from opwatch_plugins.dump.sampling import Indices
 class Block:
     """Adjacent samples: one row of `values` each, or as many as `lengths` says."""
 
-    values: Snapshot
+    values: Readout
     lengths: Indices | None = None
 
     def arrow(self) -> pa.Array:
-        values = self.values.numpy()
+        values = as_numpy(self.values)
         array = pa.array(values.reshape(-1))
         for axis in range(values.ndim - 1, 0, -1):
             array = _lists(
@@ -43,7 +43,7 @@ class Column:
 
     @property
     def nbytes(self) -> int:
-        return sum((b.values.tensor if isinstance(b, Block) else b).nbytes for b in self.blocks)
+        return sum((b.values if isinstance(b, Block) else b).nbytes for b in self.blocks)
 
     def arrow(self) -> pa.Array:
         """One entry for each sample, in lists nested as deep as the sample has axes."""
@@ -69,7 +69,8 @@ def split(value: Any, batch: Batch) -> dict[str, Rows]:
             raise OpwatchError(f"it is a DTensor that is spread over ranks as {placements}")
         value = value.to_local()
     parts = {f".{key}" if key else "": rows for key, rows in batch.split(value).items()}
-    if (weights := getattr(value, "weights_or_none", lambda: None)()) is not None:
+    weighted = is_keyed_jagged(value) and hasattr(value, "weights_or_none")
+    if weighted and (weights := value.weights_or_none()) is not None:
         parts |= {f"{suffix}.weights": Rows(weights, rows.bounds) for suffix, rows in parts.items()}
     return parts
 
@@ -102,8 +103,9 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def _capture_items(items: list[Any], copier: Copier) -> Column:
     if not all(isinstance(item, torch.Tensor) for item in items):
+        items = map_tensors(items, lambda _, tensor: tensor.tolist())
         try:
-            return Column([pa.array([_plain(item) for item in items])])
+            return Column([pa.array(_for_arrow(items))])
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             raise OpwatchError(f"its samples do not make one column: {error}") from None
     tensors = [dense(item) for item in items]
@@ -118,10 +120,8 @@ def _capture_items(items: list[Any], copier: Copier) -> Column:
     return Column([Block(copier.snapshot(tensor[None])) for tensor in tensors])
 
 
-def _plain(item: Any) -> Any:
-    """With nothing left that the caller could still change."""
-    if isinstance(item, torch.Tensor):
-        return item.tolist()
-    if isinstance(item, np.ndarray):
-        return item.copy() if item.ndim == 1 else [_plain(row) for row in item]
-    return [_plain(inner) for inner in item] if isinstance(item, list | tuple) else item
+def _for_arrow(item: Any) -> Any:
+    """Arrow takes arrays of one axis only, and may keep memory that the loop could still change."""
+    if isinstance(item, np.ndarray) and item.ndim == 1:
+        return item.copy()
+    return list(map(_for_arrow, item)) if isinstance(item, list | tuple | np.ndarray) else item

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationInfo, model_validator
 
-from opwatch.plugin import Selector
+from opwatch.plugin import Schedule, Selector
 from opwatch_plugins.dump.parquet import KEY_COLUMNS, LOSS_SCALE
 
 
@@ -62,11 +62,7 @@ class DumpConfig(BaseModel):
             )
         if not self.fields and not self.params:
             raise ValueError("there is nothing to dump: give fields, params or both")
-        if self.end_step is not None and self.end_step <= self.start_step:
-            raise ValueError(
-                f"no step is dumped from start_step {self.start_step} up to, but not including, "
-                f"end_step {self.end_step}"
-            )
+        self.schedule()  # It refuses a range without steps.
         self._check_names()
         return self
 
@@ -81,6 +77,5 @@ class DumpConfig(BaseModel):
                 raise ValueError(f"the column {name.lower()!r} exists; rename the field {name!r}")
             taken.add(name.lower())
 
-    def is_due(self, step: int) -> bool:
-        within = self.start_step <= step and (self.end_step is None or step < self.end_step)
-        return within and (step - self.start_step) % self.every_steps == 0
+    def schedule(self) -> Schedule:
+        return Schedule(self.start_step, self.end_step, self.every_steps)

@@ -4,10 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-
-class _Warning(BaseModel):
-    level: Literal["warning"]
-    message: str
+from opwatch.plugin import WarningEvent
 
 
 class Summary(BaseModel):
@@ -22,20 +19,20 @@ class Summary(BaseModel):
     batches_without_ids: int = Field(description="The batches that `hash` passed over.")
 
 
-class Stopped(_Warning):
+class DumpStopped(WarningEvent):
     """A write fails or `max_bytes` is reached. Training goes on."""
 
     event: Literal["dump_stopped"]
     reason: Literal["write_failed", "max_bytes"] = Field(description="Which of the two.")
 
 
-class Dropped(_Warning):
+class Dropped(WarningEvent):
     """The first record is dropped."""
 
     event: Literal["dump_dropped"]
 
 
-class WithoutIds(_Warning):
+class WithoutIds(WarningEvent):
     """`hash` first meets a batch whose ids are not known."""
 
     event: Literal["dump_without_ids"]

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from opwatch import ConfigError, OpwatchError
-from opwatch.plugin import Batch, Context, Rows, Selected, Step
+from opwatch.plugin import Batch, Context, Readout, Rows, Selected, Step
 from opwatch_plugins.dump import sampling
 from opwatch_plugins.dump.columns import Column, capture, describe, split
 from opwatch_plugins.dump.config import DumpConfig
-from opwatch_plugins.dump.gather import Copier, Snapshot
+from opwatch_plugins.dump.gather import Copier
 from opwatch_plugins.dump.records import Samples
 
 _NO_SAMPLES = ("param", "param_grad", "buffer", "loss")
@@ -33,7 +33,7 @@ class _Group:
     rows: sampling.Indices
     ids: list[str] | None
     contents: list[str] | None
-    loss_scale: Snapshot | None = None
+    loss_scale: Readout | None = None
     # (field, selected name) -> each call's place in order, and its columns by suffix
     seen: dict[tuple[str, str], list[tuple[int, dict[str, Column]]]] = field(default_factory=dict)
 

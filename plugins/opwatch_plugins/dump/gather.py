@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -15,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from opwatch import OpwatchError
-from opwatch.plugin import Kernel, resident_blocks
+from opwatch.plugin import Kernel, Readout, ReadoutQueue, merged_axes, resident_blocks
 from opwatch_plugins.dump.sampling import Indices
 
 THREADS, MAX_DIMS = 256, 8
@@ -26,22 +24,13 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """A host tensor that a GPU may still be filling."""
-
-    tensor: torch.Tensor
-    filled: torch.cuda.Event | None = None
-
-    def numpy(self) -> NDArray[Any]:
-        """Waits. Floats of under 32 bits come as float32, which holds them exactly."""
-        tensor = self.tensor
-        if self.filled is not None:
-            self.filled.synchronize()
-        if tensor.is_floating_point() and tensor.itemsize < 4:
-            return tensor.float().numpy()
-        # A copy lets the pinned memory go back to its pool while the values wait for a file.
-        return tensor.numpy() if self.filled is None else tensor.numpy().copy()
+def as_numpy(readout: Readout) -> NDArray[Any]:
+    """Waits. Floats of under 32 bits come as float32, which holds them exactly."""
+    tensor = readout.wait()
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        return tensor.float().numpy()
+    # A copy lets pinned memory go back to its pool while the values wait for a file.
+    return tensor.numpy().copy() if tensor.is_pinned() else tensor.numpy()
 
 
 def gather_reference(tensor: torch.Tensor, rows: Indices | None) -> torch.Tensor:
@@ -54,13 +43,11 @@ def gather_reference(tensor: torch.Tensor, rows: Indices | None) -> torch.Tensor
 def layout_of(tensor: torch.Tensor) -> tuple[int, list[int]] | None:
     """The kernel's unit in bytes and its `Layout`, or None if a row has too many axes."""
     item = tensor.itemsize
-    dims = [(item, 1)]  # in bytes
-    for size, stride in zip(tensor.shape[:0:-1], tensor.stride()[:0:-1], strict=True):
-        inner, inner_stride = dims[-1]
-        if stride * item == inner * inner_stride:
-            dims[-1] = (inner * size, inner_stride)
-        elif size > 1:
-            dims.append((size, stride * item))
+    # An element's bytes are the innermost axis, so that strides count bytes.
+    strides = (*(stride * item for stride in tensor.stride()[1:]), 1)
+    dims = [(axis.size, axis.stride) for axis in merged_axes((*tensor.shape[1:], item), strides)]
+    if dims[0][1] != 1:
+        dims.insert(0, (1, 1))
     if len(dims) > MAX_DIMS:
         return None
     (run, _), *outer = dims
@@ -90,18 +77,18 @@ class Copier:
     def __init__(self, allocate: Allocate) -> None:
         self._allocate = allocate
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._in_flight: deque[tuple[torch.cuda.Event, torch.Tensor]] = deque()
+        self._in_flight = ReadoutQueue[tuple[Readout, torch.Tensor]]()  # with each one's source
         self._staged = 0
         self._lock = threading.Lock()
 
-    def snapshot(self, tensor: torch.Tensor, rows: Indices | None = None) -> Snapshot:
+    def snapshot(self, tensor: torch.Tensor, rows: Indices | None = None) -> Readout:
         """`tensor[rows]`, or all of it. The tensor is dense, real and has at least one axis."""
         if not tensor.is_cuda:
-            return Snapshot(gather_reference(tensor, rows).cpu())
+            return Readout(gather_reference(tensor, rows).cpu())
         shape = (len(tensor) if rows is None else len(rows), *tensor.shape[1:])
         host = torch.empty(shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         if not host.numel():
-            return Snapshot(host)
+            return Readout(host)
         current = torch.cuda.current_stream(tensor.device)
         filled = torch.cuda.Event(blocking=True)  # so that the writer sleeps rather than spins
         with self._lock:
@@ -109,7 +96,7 @@ class Copier:
             if packed is None:  # no room for a second copy, so the GPU waits for this one
                 host.copy_(tensor, non_blocking=True)
                 filled.record(current)
-                return Snapshot(host, filled)
+                return Readout(host, filled)
             gather_into(packed, tensor, rows)
             if (side := self._streams.get(tensor.device)) is None:
                 side = self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
@@ -117,9 +104,10 @@ class Copier:
             with torch.cuda.stream(side):
                 host.copy_(packed, non_blocking=True)
             filled.record(side)
-            self._in_flight.append((filled, packed))
+            readout = Readout(host, filled)
+            self._in_flight.put((readout, packed), readout)
             self._staged += packed.nbytes
-        return Snapshot(host, filled)
+        return readout
 
     def warm_up(self, device: torch.device) -> None:
         """Compile now, or find that CuPy is missing: the first chosen sample may be hours away."""
@@ -132,9 +120,8 @@ class Copier:
             self._release(wait)
 
     def _release(self, wait: bool) -> None:
-        while self._in_flight and (wait or self._in_flight[0][0].query()):
-            filled, packed = self._in_flight.popleft()
-            filled.synchronize()
+        for readout, packed in self._in_flight.take(wait):
+            readout.wait()
             self._staged -= packed.nbytes
 
     def _stage(

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from opwatch.plugin import ParquetParts, Quota
+from opwatch_plugins.dump.gather import as_numpy
 from opwatch_plugins.dump.records import Parameter, Samples
 
 SCHEMA_VERSION = 1
@@ -74,14 +75,14 @@ class ParquetFiles:
         texts = [_strings(texts, count) for texts in (samples.ids, samples.contents)]
         table = pa.table([*keys, *texts], schema=KEY_COLUMNS)
         if samples.loss_scale is not None:
-            table = table.append_column(LOSS_SCALE, [samples.loss_scale.numpy().repeat(count)])
+            table = table.append_column(LOSS_SCALE, [as_numpy(samples.loss_scale).repeat(count)])
         for name, column in samples.columns.items():
             if column is not None:
                 table = table.append_column(name, column.arrow())
         self._fields.add(table)
 
     def _add_parameter(self, parameter: Parameter) -> None:
-        values = parameter.values.numpy().reshape(-1)
+        values = as_numpy(parameter.values).reshape(-1)
         run = (SCHEMA_VERSION, self._attempt, parameter.step, self._rank)
         for start in range(0, len(values) or 1, PIECE):
             piece = values[start : start + PIECE].astype(np.float64)

@@ -24,6 +24,7 @@ class Dump:
 
     def __init__(self, config: DumpConfig, context: Context) -> None:
         self._config, self._context = config, context
+        self._is_due = config.schedule()
         self._copier = Copier(context.empty)
         self._fields = Fields(config, context, self._copier)
         self._writer = Writer(config, context)
@@ -34,10 +35,10 @@ class Dump:
             context.watch(selector, see, self._wants_fields, ragged=True)
         for glob in config.params:
             # Also once stopped: under FSDP2 the other ranks wait for this one's shards.
-            context.watch(f"param:{glob}", self._see_parameter, config.is_due)
+            context.watch(f"param:{glob}", self._see_parameter, self._is_due)
 
     def _wants_fields(self, step: int) -> bool:
-        return self._config.is_due(step) and not self._writer.stopped
+        return self._is_due(step) and not self._writer.stopped
 
     def _see_field(self, name: str, selected: Selected) -> None:
         # Ranks in different data groups see the same samples, so one group writes them.

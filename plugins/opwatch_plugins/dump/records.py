@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from opwatch.plugin import Readout
 from opwatch_plugins.dump.columns import Column
-from opwatch_plugins.dump.gather import Snapshot
 from opwatch_plugins.dump.sampling import Indices
 
 _OVERHEAD = 1024  # a generous size for the Python objects around the values
@@ -23,7 +23,7 @@ class Samples:
     ids: list[str] | None
     contents: list[str] | None
     columns: dict[str, Column | None]  # None: not seen for this batch and call
-    loss_scale: Snapshot | None  # GradScaler's, which gradients still include
+    loss_scale: Readout | None  # GradScaler's, which gradients still include
 
     @property
     def nbytes(self) -> int:
@@ -39,8 +39,8 @@ class Parameter:
     device: int
     dtype: str
     shape: tuple[int, ...]
-    values: Snapshot
+    values: Readout
 
     @property
     def nbytes(self) -> int:
-        return self.values.tensor.nbytes + _OVERHEAD
+        return self.values.nbytes + _OVERHEAD

@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from opwatch.plugin import Quota
+from opwatch_plugins.dump.gather import as_numpy
 from opwatch_plugins.dump.records import Parameter, Samples
 
 _WRITE_BYTES = 1 << 20
@@ -83,7 +84,7 @@ def sample_lines(samples: Samples, simple: bool) -> Iterator[str]:
 
 
 def parameter_line(parameter: Parameter) -> str:
-    values = numbers(parameter.values.numpy().reshape(-1), False)
+    values = numbers(as_numpy(parameter.values).reshape(-1), False)
     return f"({parameter.device},{parameter.step},{escape(parameter.name)}){values}\n"
 
 

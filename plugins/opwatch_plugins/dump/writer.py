@@ -20,7 +20,7 @@ class Writer:
         self._config, self._context = config, context
         self._open: tuple[ParquetFiles | TextFile, Spool] | None = None
         self._counts: Counter[str] = Counter()
-        self.stopped = self._told_of_drops = False
+        self.stopped = self._warned_of_drops = False
 
     def put(self, records: Sequence[Samples | Parameter]) -> None:
         """Queue all of the records, or drop them all."""
@@ -38,8 +38,8 @@ class Writer:
     def check(self) -> None:
         """Tell once of dropped records. Stop, with one event, if the thread has failed."""
         dropped = self._counts["dropped_samples"] + self._counts["dropped_params"]
-        if dropped and not self._told_of_drops:
-            self._told_of_drops = True
+        if dropped and not self._warned_of_drops:
+            self._warned_of_drops = True
             message = "the queue is full, so records are dropped; dump_summary will count them"
             self._context.log.warning("dump_dropped", message=message)
         if self.stopped or self._open is None or (error := self._open[1].error) is None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwatch.plugin import merged_axes
 from opwatch_plugins.fake_quant import kernels, reference
 from opwatch_plugins.fake_quant.op import as_one_op
 from opwatch_plugins.fake_quant.scheme import QuantizerError, Scheme, Tiling
@@ -21,7 +22,7 @@ MAX_WINDOW_BYTES = 1 << 30
 _WHOLE_NUMBER_BITS = {torch.bfloat16: 9, torch.float16: 12, torch.float32: 25, torch.float64: 54}
 
 
-class Source(Enum):
+class ScaleSource(Enum):
     """Where the scales come from."""
 
     OBSERVER = auto()  # update the observer with this tensor
@@ -30,7 +31,7 @@ class Source(Enum):
 
 
 @dataclass(slots=True)
-class Call:
+class QuantizerCall:
     """Fill in the fields, `run` it, then read `state` and `scales` back.
 
     The state is float32 of shape (scheme.state_rows, *scales), held as int32 so that casting a
@@ -38,7 +39,7 @@ class Call:
     """
 
     scheme: Scheme
-    source: Source
+    source: ScaleSource
     state: Tensor | None = None
     scales: Tensor | None = None  # if given, they overrule `source`
     share: Callable[[Tensor], object] | None = None  # raises peaks to those of other ranks
@@ -51,9 +52,9 @@ class Call:
         result: Tensor = _StraightThrough.apply(x, self)
         return result
 
-    def again(self) -> Call:
+    def again(self) -> QuantizerCall:
         """A call that quantizes as this one did, and changes nothing."""
-        return Call(self.scheme, Source.TENSOR, scales=self.scales)
+        return QuantizerCall(self.scheme, ScaleSource.TENSOR, scales=self.scales)
 
     def look(self, x: Tensor) -> None:
         """Update the observer and the tally as `run` would, without making a result."""
@@ -103,8 +104,8 @@ class Call:
             tiling, shape = tiling.whole(), ()
         if self.scales is not None and self.scales.numel() == tiling.scales:
             return self.scales, None
-        state = None if self.source is Source.TENSOR else self._state_for(shape, x.device)
-        if self.source is Source.FROZEN and state is not None:
+        state = None if self.source is ScaleSource.TENSOR else self._state_for(shape, x.device)
+        if self.source is ScaleSource.FROZEN and state is not None:
             self.scales = state[0].view(torch.float32)
             return self.scales, None
         if tiling.grouped and (state is None or scheme.observer == "abs_max") and not self.share:
@@ -132,7 +133,7 @@ class Call:
                 f"{scheme.observer} has scales of shape {list(state.shape[1:])}, but this tensor "
                 f"needs {list(shape)}: choose an axis whose length is fixed, or abs_max"
             )
-        if self.source is Source.FROZEN:
+        if self.source is ScaleSource.FROZEN:
             return None
         size = 4 * scheme.window * math.prod(shape)
         if scheme.observer == "range_abs_max" and size > MAX_WINDOW_BYTES:
@@ -170,12 +171,13 @@ def prepared(x: Tensor, scheme: Scheme) -> Tensor:
 
 def _is_dense(x: Tensor) -> bool:
     """Whether `x` is contiguous in some order of its axes, as a channels-last tensor is."""
-    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+    axes = merged_axes(x.shape, x.stride(), memory_order=True, positions=False)
+    return len(axes) == 1 and axes[0].stride == 1
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: Call) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: QuantizerCall) -> Tensor:
         ctx.masked = call.scheme.zero_clipped_grad and x.requires_grad
         result, *unclipped = as_one_op(partial(call.compute, wants_mask=ctx.masked), x)
         if ctx.masked:

@@ -4,13 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-
-class _Warning(BaseModel):
-    level: Literal["warning"]
-    message: str
+from opwatch.plugin import WarningEvent
 
 
-class _RuleWarning(_Warning):
+class _RuleWarning(WarningEvent):
     rule: int = Field(description="The rule's index.")
 
 
@@ -64,7 +61,7 @@ class MaskSelected(_RuleWarning):
     event: Literal["quant_mask_selected"]
 
 
-class NotStarted(_Warning):
+class NotStarted(WarningEvent):
     """The run ended before `start_step`."""
 
     event: Literal["quant_not_started"]

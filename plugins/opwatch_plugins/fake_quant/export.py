@@ -12,13 +12,13 @@ from torch import Tensor
 
 from opwatch import OpwatchError
 from opwatch_plugins.fake_quant import reference
-from opwatch_plugins.fake_quant.call import Call, Source, check_tensor, prepared
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource, check_tensor, prepared
 from opwatch_plugins.fake_quant.scheme import Scheme
 
 VERSION = 1
 
 
-class Export:
+class Exporter:
     """Gathers tensors on the CPU, where the arithmetic gives the same bits as on a GPU."""
 
     def __init__(self) -> None:
@@ -50,9 +50,9 @@ class Export:
         scheme = scheme.changed(dequantize=False)
         weight = prepared(weight.contiguous(), scheme)
         if state is None:
-            call = Call(scheme.changed(observer="abs_max"), Source.OBSERVER)
+            call = QuantizerCall(scheme.changed(observer="abs_max"), ScaleSource.OBSERVER)
         else:
-            call = Call(scheme, Source.FROZEN, state)
+            call = QuantizerCall(scheme, ScaleSource.FROZEN, state)
         self._tensors[f"{name}/levels"] = call.run(weight).to(_level_dtype(scheme))
         self.add_scale(name, scheme, call.state)
         tiling, shape = scheme.tile(weight.shape, weight.stride())

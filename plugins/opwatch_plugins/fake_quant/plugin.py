@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwatch import hookimpl
-from opwatch.plugin import Context, Selected, Step
+from opwatch.plugin import Context, Readout, ReadoutQueue, Schedule, Selected, Step
 from opwatch_plugins.fake_quant import checkpoint
-from opwatch_plugins.fake_quant.call import Call, Source
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.config import FakeQuantConfig, Rule
-from opwatch_plugins.fake_quant.export import Export
+from opwatch_plugins.fake_quant.export import Exporter
 from opwatch_plugins.fake_quant.quantizer import check_state
 from opwatch_plugins.fake_quant.scheme import QuantizerError
-from opwatch_plugins.fake_quant.stats import Outbox, Record, new_tally
+from opwatch_plugins.fake_quant.stats import StepTally, Totals, new_tally
 
 
 class FakeQuant:
@@ -35,16 +35,17 @@ class FakeQuant:
         self._unchecked: set[str] = set()  # loaded states that have not met their rule yet
         self._idle_rules = {index for index, rule in enumerate(config.rules) if not rule.skip}
         self._rules_with_masks: set[int] = set()
-        self._used: dict[tuple[str, int], Call] = {}  # this step's calls, ready to repeat
-        self._records: dict[str, Record] = {}
-        self._outbox = Outbox()
+        self._used: dict[tuple[str, int], QuantizerCall] = {}  # this step's calls, ready to repeat
+        self._records: dict[str, StepTally] = {}
+        self._arriving = ReadoutQueue[tuple[int, list[StepTally], Readout]]()
+        self._reports = Schedule(config.start_step, every_steps=config.every_steps)
         self._empty = partial(context.empty, purpose="an observer's state")
         self._undo = ExitStack()
         self._group: dist.ProcessGroup | None = None
         # Measuring alone costs nothing between reports, unless an observer has to keep up.
-        forgetful = all(rule.observer == "abs_max" for rule in config.rules)
-        idle = not config.apply and forgetful and config.freeze_step is None and not config.export
-        when = self._reports if idle else self._has_started
+        no_history = all(rule.observer == "abs_max" for rule in config.rules)
+        idle = not config.apply and no_history and config.freeze_step is None and not config.export
+        when = self._reports if idle else Schedule(config.start_step)
         for index, rule in enumerate(config.rules):
             context.transform(rule.select, partial(self._transform, index), when)
 
@@ -53,14 +54,14 @@ class FakeQuant:
 
         Rank 0 writes. Where parameters are sharded, every rank must call this.
         """
-        export = Export()
+        export = Exporter()
         weights = {f"param:{path}": p for path, p in self.context.named_parameters().items()}
         for name in dict.fromkeys([*weights, *self._states]):
             index = self._rule_of.get(name, self.config.first_match(name))
             if index is None or (rule := self.config.rules[index]).skip:
                 continue
             try:
-                own = self._source(name, rule, training=False) is Source.TENSOR
+                own = self._source(name, rule, training=False) is ScaleSource.TENSOR
                 state = None if own else self._state(name, rule)
                 if name not in weights:
                     export.add_scale(name, rule, state)
@@ -96,7 +97,7 @@ class FakeQuant:
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
-        self._outbox.send(step.index, list(self._records.values()))
+        self._start_readouts(step.index)
         self._records.clear()
         self._used.clear()
         self._report(wait=False)
@@ -126,16 +127,18 @@ class FakeQuant:
         self._states = checkpoint.unpack(state)
         self._unchecked = set(self._states)
 
-    def _has_started(self, step: int) -> bool:
-        return step >= self.config.start_step
-
-    def _reports(self, step: int) -> bool:
-        every, age = self.config.every_steps, step - self.config.start_step
-        return every is not None and age >= 0 and age % every == 0
+    def _start_readouts(self, step: int) -> None:
+        """One copy to the host for each device that holds tallies."""
+        records = self._records.values()
+        for device in dict.fromkeys(record.tally.device for record in records):
+            local = [record for record in records if record.tally.device == device]
+            readout = Readout.of(torch.stack([record.tally for record in local]))
+            self._arriving.put((step, local, readout), readout)
 
     def _report(self, *, wait: bool) -> None:
-        for fields in self._outbox.arrived(wait=wait):
-            self.context.log.info("quant_stats", **fields)
+        for step, records, readout in self._arriving.take(wait):
+            for record, row in zip(records, readout.wait().tolist(), strict=True):
+                self.context.log.info("quant_stats", step=step, **record.fields(Totals(*row)))
 
     def _warn(self, event: str, index: int, problem: str) -> None:
         message = f"rule {index} ({self.config.rules[index].select}) {problem}"
@@ -155,7 +158,7 @@ class FakeQuant:
 
     def _transform(self, index: int, selected: Selected) -> Tensor:
         x: Tensor = selected.value
-        # One name for one tensor, however it was picked and whatever came with it this time.
+        # A tensor's name must not depend on the selector, or on what else its module returned.
         name = selected.name.partition("#")[0]
         name = name if selected.key in ("", "0") else f"{name}#{selected.key}"
         rule = self.config.rules[index]
@@ -179,22 +182,26 @@ class FakeQuant:
         if call.state is not None:
             self._states[name] = call.state
         if selected.training and not selected.recomputed:
-            self._used.setdefault((name, _turn(rule, selected)), call.again())
+            self._used.setdefault((name, _call_number(rule, selected)), call.again())
         return x
 
-    def _plan(self, name: str, index: int, selected: Selected) -> Call:
+    def _plan(self, name: str, index: int, selected: Selected) -> QuantizerCall:
         rule, x = self.config.rules[index], selected.value
-        # Seen before in this step: a checkpoint is recomputing it, or the monitor is rerunning it.
-        if selected.training and (first := self._used.get((name, _turn(rule, selected)))):
+        # If this step has made the call before, a checkpoint or a rerun is now repeating it.
+        if selected.training and (first := self._used.get((name, _call_number(rule, selected)))):
             return first.again()
         training = selected.training and not selected.recomputed
         source = self._source(name, rule, training)
         # A borrowed batch repeats another rank's sample, and its gradients are all zero.
         borrowed = not rule.is_weight and selected.batch is not None and selected.batch.borrowed
         if borrowed and rule.select.kind == "grad":
-            source = Source.TENSOR
-        call = Call(rule, source, self._state(name, rule), empty=self._empty)
-        if source is Source.OBSERVER and self._group and rule.select.kind in ("input", "module"):
+            source = ScaleSource.TENSOR
+        call = QuantizerCall(rule, source, self._state(name, rule), empty=self._empty)
+        if (
+            source is ScaleSource.OBSERVER
+            and self._group
+            and rule.select.kind in ("input", "module")
+        ):
             call.share = partial(dist.all_reduce, op=dist.ReduceOp.MAX, group=self._group)
         counted = borrowed or (rule.is_weight and name in self._records)
         if training and self._reports(self.context.step) and x.numel() and not counted:
@@ -211,26 +218,28 @@ class FakeQuant:
             self._unchecked.discard(name)
         return self._states.get(name)
 
-    def _source(self, name: str, rule: Rule, training: bool) -> Source:
+    def _source(self, name: str, rule: Rule, training: bool) -> ScaleSource:
         freeze_step = self.config.freeze_step
         frozen = freeze_step is not None and self.context.step >= freeze_step
         if rule.stateless:
-            return Source.TENSOR
+            return ScaleSource.TENSOR
         if training:
-            return Source.FROZEN if frozen and name in self._states else Source.OBSERVER
+            return ScaleSource.FROZEN if frozen and name in self._states else ScaleSource.OBSERVER
         # A weight has moved since its last forward pass, and the next would scale it anew.
         follows = rule.is_weight and rule.observer == "abs_max" and not frozen
-        return Source.TENSOR if follows else Source.FROZEN
+        return ScaleSource.TENSOR if follows else ScaleSource.FROZEN
 
     def _tally(self, name: str, index: int, x: Tensor) -> Tensor:
         if name not in self._records:
-            self._records[name] = Record(name, index, self.config.rules[index], new_tally(x.device))
+            self._records[name] = StepTally(
+                name, index, self.config.rules[index], new_tally(x.device)
+            )
         record = self._records[name]
         record.calls += 1
         record.elements += x.numel()
         return record.tally
 
 
-def _turn(rule: Rule, selected: Selected) -> int:
+def _call_number(rule: Rule, selected: Selected) -> int:
     """However often a step uses a weight, it adds one value to an observer's history."""
     return 0 if rule.is_weight and rule.observer != "abs_max" else selected.call

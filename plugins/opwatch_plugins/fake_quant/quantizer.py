@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opwatch.plugin import CheckpointLog
-from opwatch_plugins.fake_quant.call import Call, Source
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, Rounding, Scheme
 
 
@@ -60,7 +60,7 @@ class FakeQuantizer(nn.Module):
                 for fault in error.errors()
             )
             raise QuantizerError(f"FakeQuantizer: {'; '.join(faults)}") from None
-        self._checkpointed: CheckpointLog[Call] = CheckpointLog()
+        self._checkpointed: CheckpointLog[QuantizerCall] = CheckpointLog()
         self.register_buffer("state", torch.zeros(0, dtype=torch.int32))
         self.register_load_state_dict_pre_hook(_make_room)
 
@@ -78,7 +78,9 @@ class FakeQuantizer(nn.Module):
         if (first := self._checkpointed.recall()) is not None:
             return first.again().run(x)
         state = self.state if self.state.numel() else None
-        call = Call(self._scheme, Source.OBSERVER if self.training else Source.FROZEN, state)
+        call = QuantizerCall(
+            self._scheme, ScaleSource.OBSERVER if self.training else ScaleSource.FROZEN, state
+        )
         result = call.run(x)
         self._checkpointed.record(call.again())
         if call.state is not state and call.state is not None:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Readout
 from opwatch_plugins.fake_quant.scheme import Scheme
 
 
@@ -35,7 +32,7 @@ def new_tally(device: torch.device) -> Tensor:
 
 
 @dataclass(slots=True)
-class Record:
+class StepTally:
     """One tensor's tally over the calls of a step."""
 
     name: str
@@ -64,26 +61,3 @@ class Record:
             "clipped_fraction": totals.clipped / (totals.finite or 1),
             "flushed_fraction": totals.flushed / (totals.finite or 1),
         }
-
-
-class Outbox:
-    """Brings tallies to the host without making it wait."""
-
-    def __init__(self) -> None:
-        self._sent: deque[tuple[int, list[Record], Readout]] = deque()
-
-    def send(self, step: int, records: list[Record]) -> None:
-        for device in dict.fromkeys(record.tally.device for record in records):
-            local = [record for record in records if record.tally.device == device]
-            tallies = torch.stack([record.tally for record in local])
-            rows, copied = tallies.to("cpu", non_blocking=tallies.is_cuda), None
-            if tallies.is_cuda:
-                copied = torch.cuda.current_stream(device).record_event()
-            self._sent.append((step, local, Readout(rows, copied)))
-
-    def arrived(self, *, wait: bool) -> Iterator[dict[str, Any]]:
-        """The fields of each event that is ready, oldest first."""
-        while self._sent and (wait or self._sent[0][2].ready()):
-            step, records, readout = self._sent.popleft()
-            for record, row in zip(records, readout.wait().tolist(), strict=True):
-                yield {"step": step, **record.fields(Totals(*row))}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opwatch.plugin import Op
-from opwatch_plugins.nan_check.rules import Rule, can_overflow
+from opwatch_plugins.nan_check.rules import OpRule, can_overflow
 from opwatch_plugins.nan_check.values import NAN, NEGINF, POSINF, Value
 
 _FLOAT16_MAX = 65504.0
@@ -19,7 +19,7 @@ def is_float(tensor: Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-def odd_scalars(arguments: tuple[Any, ...]) -> tuple[int, bool]:
+def unusual_scalars(arguments: tuple[Any, ...]) -> tuple[int, bool]:
     """A bit for each kind of non-finite scalar, and whether a finite one is beyond float16."""
     written, large = 0, False
     for argument in arguments:
@@ -43,7 +43,7 @@ def narrows(op: Op, output: Tensor, at: int) -> bool:
     return not isinstance(source, Tensor) or can_overflow(source.dtype, output.dtype)
 
 
-def is_tame(op: Op, rule: Rule, parents: list[Value]) -> bool:
+def is_tame(op: Op, rule: OpRule, parents: list[Value]) -> bool:
     """Whether the output is finite if the inputs are, as they are expected to be."""
     if rule.tame_within is not None:
         number, (low, high) = op.args[-1], rule.tame_within
@@ -58,7 +58,7 @@ def is_tame(op: Op, rule: Rule, parents: list[Value]) -> bool:
     return bool(parents)
 
 
-def is_safe(op: Op, rule: Rule, output: Tensor, large: bool) -> bool:
+def is_safe(op: Op, rule: OpRule, output: Tensor, large: bool) -> bool:
     """Whether an op that moves values cannot make a non-finite one."""
     if not rule.casts:
         return not (large and output.dtype is torch.float16)

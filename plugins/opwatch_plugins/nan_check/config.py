@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from opwatch.plugin import Schedule
 
 Phase = Literal["forward", "backward", "optimizer", "input"]
 
@@ -39,12 +42,9 @@ class NanCheckConfig(BaseModel):
             raise ValueError(
                 "strict needs mode: every_op, since replay sees no op of a healthy step"
             )
-        if self.end_step is not None and self.end_step <= self.start_step:
-            raise ValueError(
-                f"no step is checked from start_step {self.start_step} up to, but not including, "
-                f"end_step {self.end_step}"
-            )
+        _ = self.covers  # A schedule refuses a range without steps.
         return self
 
-    def covers(self, step: int) -> bool:
-        return self.start_step <= step and (self.end_step is None or step < self.end_step)
+    @cached_property
+    def covers(self) -> Schedule:
+        return Schedule(self.start_step, self.end_step)

@@ -4,46 +4,63 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from typing import Any
 
 from torch import Tensor
 
-from opwatch.plugin import Context, Op, OpCall, Scanner, ScanResults
+from opwatch.plugin import (
+    Context,
+    Op,
+    OpCall,
+    ReadoutQueue,
+    Scanner,
+    ScanResults,
+    map_tensors,
+    tensors_in,
+)
 from opwatch_plugins.nan_check.flow import Flow, likeliest
 from opwatch_plugins.nan_check.values import COMPUTED, MOVED, REMOTE, Grade, Origin, Trace, Value
 
-SUSPECT_EPOCHS = 100
+SUSPECT_GENERATIONS = 100
 MAX_WAITING = 64
 _FAR = 1 << 40
 
 
 class Ledger:
+    """Values are settled in the order in which they were made, so parents come before children.
+
+    A value is in `open` until its scan is collected, and then waits until the result is back.
+    """
+
     def __init__(self, context: Context, strict: bool, max_call_bytes: int) -> None:
         self.scanner = Scanner(context.slots)
         self.flow = Flow()
         self.open: list[Value] = []
-        #: A tag holds for one epoch, usually a step, unless it is made to last.
-        self.epoch, self.lasting = 0, _FAR
+        #: A tag is valid until the generation, usually a step, ends. A weight's tag is valid up
+        #: to `last_generation`, which only `restart` passes.
+        self.generation, self.last_generation = 0, _FAR
         #: No GPU result is in yet, so any value may be non-finite.
         self.careful = True
         #: In a rerun, births keep their op's inputs for the bundle.
         self.keeps_calls = False
-        #: Under `strict`, the first output that each origin reached.
+        #: Under `strict`, the first op output that each origin's value reached, by its order.
         self.outputs: dict[int, Trace] = {}
         #: Overflows that a division made finite, each with the division.
         self.hidden: list[tuple[Trace, Value]] = []
-        #: The accidents that went into a collective lately.
+        #: The latest non-finite values that look accidental and went into a collective.
         self.sent: deque[Trace] = deque(maxlen=64)
         self._lock = threading.Lock()  # backward runs on a thread for each device
         self._strict = strict
         self._max_call_bytes = self._call_room = max_call_bytes
-        self._waiting: deque[tuple[list[Value], ScanResults]] = deque()
+        self._waiting = ReadoutQueue[tuple[list[Value], ScanResults]](MAX_WAITING)
         self._held: set[int] = set()  # the memory that the calls of unsettled values refer to
         self._copied_bytes = 0
 
     def restart(self, keep_calls: bool = False) -> None:
-        """Tensors have changed out of sight, so no tag holds any longer."""
-        self.epoch, self.lasting = self.lasting + 1, self.lasting + _FAR
+        """Make every tag invalid, since tensors have changed without ops on the bus."""
+        self.generation, self.last_generation = (
+            self.last_generation + 1,
+            self.last_generation + _FAR,
+        )
         self.careful, self.keeps_calls = True, keep_calls and self._max_call_bytes > 0
         self._call_room = 2 * self._max_call_bytes
 
@@ -51,19 +68,18 @@ class Ledger:
         """Start reading the scans so far. Never waits."""
         if self.open:
             values, self.open = self.open, []
-            self._waiting.append((values, self.scanner.collect()))
+            results = self.scanner.collect()
+            self._waiting.put((values, results), results)
 
     def settle(self, wait: bool) -> None:
         """Follow the flow as far as results are in, or else to the end."""
         with self._lock:
             self.close()
-            waiting = self._waiting
-            while waiting and (wait or len(waiting) > MAX_WAITING or waiting[0][1].ready()):
-                values, results = waiting.popleft()
+            for values, results in self._waiting.take(wait):
                 for value, tally in results.wait():
                     value.tally = tally
                 self._follow(values)
-            if not waiting:
+            if not self._waiting:
                 self._held, self._copied_bytes = set(), 0
 
     def hold_call(self, op: Op) -> OpCall:
@@ -75,7 +91,7 @@ class Ledger:
         """The same, with a copy of those that the op is about to overwrite."""
         call, inputs = OpCall(op.name, op.schema.overload, op.args, op.kwargs), op.inputs
         if _bytes(inputs) > self._max_call_bytes:
-            return call  # to be refused
+            return call  # `_keep` will refuse it for its size.
         written = {id(tensor) for tensor in op.outputs}
         self._held.update(_memory_of(tensor) for tensor in inputs if id(tensor) not in written)
         self._copied_bytes += _bytes(op.outputs)
@@ -107,8 +123,8 @@ class Ledger:
         births = self.flow.births
         before = len(births)
         self.flow.explain(value, value.tally)
-        value.rule.suspect_until = self.epoch + SUSPECT_EPOCHS
-        if value.until > self.epoch:
+        value.rule.suspect_until = self.generation + SUSPECT_GENERATIONS
+        if value.valid_until > self.generation:
             value.suspect = True
         if value.call is not None and (new := births[before:]):
             call = self._keep(value.call)
@@ -130,7 +146,7 @@ class Ledger:
             self.hidden.append((trace, value))
 
     def _keep(self, call: OpCall) -> OpCall | str:
-        tensors = _tensors([call.args, call.kwargs])
+        tensors = [tensor for _, tensor in tensors_in((call.args, call.kwargs))]
         size = _bytes(tensors)
         if size > min(self._max_call_bytes, self._call_room):
             return f"its {size / 2**20:,.1f} MiB would pass the size cap"
@@ -144,13 +160,6 @@ def _is_overflow(origin: Origin) -> bool:
         and origin.pole is False
         and not (origin.turned or origin.is_written)
     )
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _memory_of(tensor: Tensor) -> int:
@@ -167,12 +176,10 @@ def _bytes(tensors: list[Tensor]) -> int:
 
 
 def _copied(call: OpCall, chosen: set[int], to_host: bool = False) -> OpCall:
-    def copy(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [copy(item) for item in value]
-        if id(value) not in chosen or value.is_meta:
-            return value
-        return value.detach().cpu() if to_host and value.is_cuda else value.detach().clone()
+    def copy(_: str, tensor: Tensor) -> Tensor:
+        if id(tensor) not in chosen or tensor.is_meta:
+            return tensor
+        return tensor.detach().cpu() if to_host and tensor.is_cuda else tensor.detach().clone()
 
-    kwargs = {name: copy(value) for name, value in call.kwargs.items()}
-    return call._replace(args=tuple(copy(call.args)), kwargs=kwargs)
+    args, kwargs = map_tensors((call.args, call.kwargs), copy, copy=True)
+    return OpCall(call.name, call.overload, args, kwargs)

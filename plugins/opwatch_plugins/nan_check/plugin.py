@@ -105,7 +105,7 @@ class NanCheck:
             if self._config.strict and self._step is None:
                 self._advisories.warn(self._judge.strict_verdict(None), "during evaluation")
             if self._step is None:
-                self._ledger.epoch += 1
+                self._ledger.generation += 1
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
@@ -127,7 +127,7 @@ class NanCheck:
             if traced and self._is_thorough(early=True):
                 named = self._context.named_parameters() | self._context.named_buffers()
                 self._tags.trust(list(named.values()))
-            ledger.epoch += 1
+            ledger.generation += 1
             if not traced or (self._alarmed and step.skipped):
                 ledger.restart()
             if self._globs_untried and (step.forwards or step.passes):  # not just a data pass

@@ -48,7 +48,9 @@ _WITH_POLES = {
 }
 
 
-class Rule:
+class OpRule:
+    """What is known of one op from its name and schema."""
+
     def __init__(self, name: str, pointwise: bool) -> None:
         #: Like `div`, also for `aten._foreach_div_`.
         self.base = base = name.partition(".")[2].removeprefix("_foreach_").removesuffix("_")
@@ -69,10 +71,10 @@ class Rule:
         self.is_fused_update = base in ("_fused_adam", "_fused_adamw", "_fused_sgd")
         #: None of the above calls for a closer look at the op's arguments.
         self.is_plain = not (self.moves or self.is_tame or self.tame_within or self.has_pole)
-        self.minds_scalars = self.pointwise or not self.is_plain
-        #: The tracer has found that it calls for no special care.
+        self.reads_scalars = self.pointwise or not self.is_plain
+        #: The op writes nothing in place and has no pole, so the tracer takes its short path.
         self.is_usual = False
-        #: The last epoch in which its outputs are taken to be non-finite, since one was lately.
+        #: After a non-finite output, its outputs are suspect up to this generation.
         self.suspect_until = -1
 
 

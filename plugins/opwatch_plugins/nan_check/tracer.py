@@ -14,11 +14,11 @@ from opwatch_plugins.nan_check.arguments import (
     is_safe,
     is_tame,
     narrows,
-    odd_scalars,
     source_of,
+    unusual_scalars,
 )
 from opwatch_plugins.nan_check.ledger import Ledger
-from opwatch_plugins.nan_check.rules import Rule, can_overflow
+from opwatch_plugins.nan_check.rules import OpRule, can_overflow
 from opwatch_plugins.nan_check.scope import Scope
 from opwatch_plugins.nan_check.tags import MAX_IN_FLIGHT, Jobs, Tags
 from opwatch_plugins.nan_check.values import (
@@ -41,14 +41,14 @@ class Tracer:
         self._tags, self._ledger, self._scanner = tags, ledger, ledger.scanner
         self._scope = scope if scope.is_narrowed else None
         self._updated_weights = updated_weights
-        self._rules: dict[object, Rule] = {}
+        self._rules: dict[object, OpRule] = {}
         self._before_writing: dict[Place, tuple[list[list[Value]], OpCall | None]] = {}
 
     @hookimpl
     def before_write(self, op: Op) -> None:
         """What an op overwrites has to be looked at before it runs."""
         schema = op.schema
-        rule = self._rules.get(schema) or self._learn(op)
+        rule = self._rules.get(schema) or self._make_rule(op)
         if keeps_calls := self._ledger.keeps_calls:
             self._ledger.release(op.outputs)
         if schema.collective or schema.uninitialised or not any(map(is_float, op.outputs)):
@@ -65,29 +65,29 @@ class Tracer:
     @hookimpl
     def on_op(self, op: Op) -> None:
         schema, place = op.schema, op.place
-        rule = self._rules.get(schema) or self._learn(op)
+        rule = self._rules.get(schema) or self._make_rule(op)
         is_usual = rule.is_usual and type(op.result) is Tensor and not self._ledger.keeps_calls
         if is_usual and (output := _readable(op.result)) is not None:
             self._record_usual(op, rule, output)
             return
         early = self._before_writing.pop(place, None) if schema.writes else None
         if schema.collective:
-            self._leave_vague(op, rule, REMOTE, [*op.inputs, *op.outputs])
+            self._tag_unscanned(op, rule, REMOTE, [*op.inputs, *op.outputs])
         elif schema.uninitialised:
-            self._leave_vague(op, rule, UNSET, op.outputs)
+            self._tag_unscanned(op, rule, UNSET, op.outputs)
         elif self._scope is not None and not self._includes(place):
-            self._leave_vague(op, rule, UNCHECKED, op.outputs)
+            self._tag_unscanned(op, rule, UNCHECKED, op.outputs)
         elif outputs := _readable_of(op.outputs):
             self._record(op, rule, outputs, early)
         elif type(op.result) is float and not math.isfinite(op.result):
             self._tags.follow_pass()
-            self._tags.numbers[odd_scalars((op.result,))[0]] = [
+            self._tags.numbers[unusual_scalars((op.result,))[0]] = [
                 *filter(None, map(self._tags.peek, op.inputs))
             ]
 
-    def _record_usual(self, op: Op, rule: Rule, output: Tensor) -> None:
+    def _record_usual(self, op: Op, rule: OpRule, output: Tensor) -> None:
         """`_record` for an op that makes one new tensor, as most do, in half the time."""
-        written, large = odd_scalars(op.args) if rule.minds_scalars else (0, False)
+        written, large = unusual_scalars(op.args) if rule.reads_scalars else (0, False)
         if written:
             return self._record(op, rule, [(0, output)], None)
         tags, ledger = self._tags, self._ledger
@@ -100,7 +100,7 @@ class Tracer:
             value = tags.unscanned(op.place, rule, parents, output)
             value.sort = COMPUTED
         else:
-            value = Value(op.place, rule, parents, tags.moment, ledger.epoch, output)
+            value = Value(op.place, rule, parents, tags.moment, ledger.generation, output)
             if rule.moves and not (rule.casts and narrows(op, output, 0)):
                 value.sort = MOVED
             tags.scan(output, value, jobs)
@@ -113,7 +113,7 @@ class Tracer:
     def _record(
         self,
         op: Op,
-        rule: Rule,
+        rule: OpRule,
         outputs: list[tuple[int, Tensor]],
         early: tuple[list[list[Value]], OpCall | None] | None,
     ) -> None:
@@ -123,7 +123,7 @@ class Tracer:
         groups, call = early or (self._parents(op, rule, jobs), None)
         if ledger.keeps_calls and not schema.writes:
             call = ledger.hold_call(op)
-        written, large = odd_scalars(op.args) if rule.minds_scalars else (0, False)
+        written, large = unusual_scalars(op.args) if rule.reads_scalars else (0, False)
         updates = place.phase == "optimizer" and bool(schema.writes)
         may_spare = not (rule.is_plain or written or updates)
         count = len(groups)
@@ -141,7 +141,7 @@ class Tracer:
                 value = tags.unscanned(place, rule, parents, output)
                 value.sort = COMPUTED
             else:
-                value = Value(place, rule, parents, tags.moment, ledger.epoch, output)
+                value = Value(place, rule, parents, tags.moment, ledger.generation, output)
                 if rule.moves and not (rule.casts and narrows(op, output, at % count)):
                     value.sort = MOVED
                 if written:
@@ -166,13 +166,15 @@ class Tracer:
             self._make_room()
 
     def _make_room(self) -> None:
-        self._before_writing.clear()  # those of ops that raised
+        self._before_writing.clear()  # What is still here belongs to ops that raised.
         self._ledger.settle(wait=self._ledger.keeps_calls)
 
-    def _move(self, op: Op, rule: Rule, parents: list[Value], output: Tensor, jobs: Jobs) -> Value:
-        arriving = (
-            rule.casts and output.is_cpu and not source_of(op, 0).is_cpu
-        )  # maybe not yet here
+    def _move(
+        self, op: Op, rule: OpRule, parents: list[Value], output: Tensor, jobs: Jobs
+    ) -> Value:
+        """The value of a copy, which is scanned only if its sources may be non-finite."""
+        # A copy from the GPU may not have reached the host yet, so it cannot be scanned.
+        arriving = rule.casts and output.is_cpu and not source_of(op, 0).is_cpu
         for parent in parents:
             if parent.suspect and not arriving:
                 break
@@ -181,14 +183,19 @@ class Tracer:
                 return parents[0]
             if parents or not (rule.casts and is_float(source_of(op, 0))) or arriving:
                 return self._tags.unscanned(op.place, rule, parents, output)
-        value = Value(op.place, rule, parents, self._tags.moment, self._ledger.epoch, output)
+        value = Value(op.place, rule, parents, self._tags.moment, self._ledger.generation, output)
         value.sort = MOVED if parents else OUTSIDE  # a batch is looked at once it is on the GPU
         self._tags.scan(output, value, jobs)
         return value
 
-    def _parents(self, op: Op, rule: Rule, jobs: Jobs) -> list[list[Value]]:
+    def _parents(self, op: Op, rule: OpRule, jobs: Jobs) -> list[list[Value]]:
         """The values that the op reads: a list for each position of a foreach op, or else one."""
-        place, read, tag, epoch = op.place, self._tags.read, self._tags.name, self._ledger.epoch
+        place, read, tag, generation = (
+            op.place,
+            self._tags.read,
+            self._tags.name,
+            self._ledger.generation,
+        )
         shared: list[Value] = []
         lists = []
         for argument in op.reads():
@@ -197,7 +204,12 @@ class Tracer:
                     value = getattr(argument.untyped_storage(), tag, None)
                 except RuntimeError:
                     value = None
-                if value is None or value.until < epoch or value.vague or value.suspect:
+                if (
+                    value is None
+                    or value.valid_until < generation
+                    or value.partly_known
+                    or value.suspect
+                ):
                     is_upload = rule.casts and self._is_upload(argument, op.outputs[0])
                     value = None if is_upload else read(argument, place, jobs)
                 if value is not None:
@@ -218,13 +230,13 @@ class Tracer:
             return False
         return self._tags.peek(source) is None
 
-    def _leave_vague(self, op: Op, rule: Rule, sort: str, tensors: list[Tensor]) -> None:
+    def _tag_unscanned(self, op: Op, rule: OpRule, sort: str, tensors: list[Tensor]) -> None:
         self._tags.follow_pass()
         parents = [] if sort is UNSET else list(filter(None, map(self._tags.peek, op.inputs)))
         for tensor in map(_readable, tensors):
             if tensor is not None:
                 value = self._tags.unscanned(op.place, rule, parents, tensor)
-                value.sort, value.vague = sort, True
+                value.sort, value.partly_known = sort, True
                 if sort is REMOTE:
                     self._tags.sent = [*self._tags.sent[-MAX_IN_FLIGHT:], value]
                 if sort is UNSET and not op.schema.writes:
@@ -251,7 +263,7 @@ class Tracer:
         probed = op.place.phase != "optimizer" and value.dtype is torch.float16
         if probed and not op.schema.writes and (stored := _readable(divisor)) is not None:
             quotient = torch.zeros((), dtype=stored.dtype, device="cpu") / stored
-            value.probe = self._tags.unscanned(None, self._tags.looking, [], quotient)
+            value.probe = self._tags.unscanned(None, self._tags.found_rule, [], quotient)
             if quotient.is_cuda:
                 jobs.append((quotient, value.probe))
             else:
@@ -261,9 +273,9 @@ class Tracer:
         assert self._scope is not None
         return self._scope.includes(place.name, place.module, place.phase)
 
-    def _learn(self, op: Op) -> Rule:
+    def _make_rule(self, op: Op) -> OpRule:
         schema = op.schema
-        rule = Rule(op.name, schema.pointwise)
+        rule = OpRule(op.name, schema.pointwise)
         special = schema.writes or schema.collective or schema.uninitialised or schema.per_tensor
         rule.is_usual = not (special or rule.has_pole or self._scope)
         return self._rules.setdefault(schema, rule)

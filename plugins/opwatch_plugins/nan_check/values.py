@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from opwatch_plugins.nan_check.rules import Rule
+from opwatch_plugins.nan_check.rules import OpRule
 
 if TYPE_CHECKING:
     from opwatch.plugin import OpCall, Place, Tally
@@ -36,8 +36,8 @@ class Value:
 
     sort = COMPUTED
     scanned = True
-    #: Not all of it is known, so an op that reads it has to look.
-    vague = False
+    #: Some of the storage was never scanned, so an op that reads it has to scan its part.
+    partly_known = False
     #: It is, or may well be, non-finite, so even copies and parts of it are scanned.
     suspect = False
     #: A bit for each kind among the op's scalar arguments.
@@ -55,14 +55,15 @@ class Value:
     def __init__(
         self,
         place: Place | None,
-        rule: Rule,
+        rule: OpRule,
         parents: list[Value],
         moment: Moment,
-        until: int,
+        valid_until: int,
         tensor: torch.Tensor,
     ) -> None:
         self.place, self.rule, self.parents, self.moment = place, rule, parents, moment
-        self.until = until  # the last epoch in which the storage is trusted to hold this
+        #: The last generation of the ledger in which the storage is trusted to hold this.
+        self.valid_until = valid_until
         self.dtype, self.shape = tensor.dtype, tensor.shape
 
 
@@ -78,10 +79,10 @@ class Grade(IntEnum):
 
 @dataclass(eq=False)
 class Origin:
-    """A birth."""
+    """A birth: the op, or the input, in which a non-finite value first appeared."""
 
     place: Place | None  # of an input, the op that first read it
-    rule: Rule
+    rule: OpRule
     sort: str
     moment: Moment
     order: int

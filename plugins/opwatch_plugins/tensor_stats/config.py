@@ -32,6 +32,3 @@ class TensorStatsConfig(BaseModel):
         description="The seconds that a record may wait before it is in Parquet.",
     )
     tensorboard: bool = Field(False, description="Also write TensorBoard files.")
-
-    def is_due(self, step: int) -> bool:
-        return step % self.every_steps == 0

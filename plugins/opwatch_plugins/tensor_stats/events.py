@@ -4,10 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-
-class _Warning(BaseModel):
-    level: Literal["warning"]
-    message: str
+from opwatch.plugin import WarningEvent
 
 
 class Record(BaseModel):
@@ -57,7 +54,7 @@ class Record(BaseModel):
     )
 
 
-class EarlyWarning(_Warning):
+class EarlyWarning(WarningEvent):
     """A [check](tensor_stats.md#early-warnings) finds that the run is going wrong."""
 
     event: Literal["early_warning"]
@@ -82,14 +79,14 @@ class Files(BaseModel):
     folder: str = Field(description="Their folder, within the run folder.")
 
 
-class Unreadable(_Warning):
+class Unreadable(WarningEvent):
     """A selected value, such as a meta tensor, has no numbers to read. Once for each name."""
 
     event: Literal["tensor_stats_unreadable"]
     name: str = Field(description="The value's name.")
 
 
-class Stopped(_Warning):
+class StatsStopped(WarningEvent):
     """A file cannot be written. Training goes on."""
 
     event: Literal["tensor_stats_stopped"]

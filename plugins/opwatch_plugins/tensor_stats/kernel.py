@@ -6,12 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
-from itertools import accumulate
-from operator import mul
 
 import torch
 
-from opwatch.plugin import Kernel, Slots, raw_stream
+from opwatch.plugin import Kernel, Slots, merged_axes, raw_stream
 
 THREADS, RESIDENT, MAX_DIMS = 512, 2, 8
 _SUMMARY_WORDS = 6
@@ -28,7 +26,6 @@ _ELEMENTS = {
     torch.uint64: "Integer<u64, u64>",
 }
 
-Dim = tuple[int, int, int]  # size, stride in memory, stride in row-major positions
 Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
 
 
@@ -64,21 +61,6 @@ def _kernel(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: boo
     return Kernel(source(dtype, strided, histogram, fingerprint), "tensor_stats")
 
 
-def memory_order(shape: tuple[int, ...], strides: tuple[int, ...], positions: bool) -> list[Dim]:
-    """The axes, innermost first, merged wherever offsets and the needed positions allow."""
-    steps = list(accumulate(reversed(shape), mul, initial=1))[-2::-1]
-    axes = [axis for axis in zip(shape, strides, steps, strict=True) if axis[0] != 1]
-    dims: list[Dim] = []
-    for size, stride, step in sorted(axes, key=lambda axis: (axis[1] == 0, axis[1:])):
-        if dims:
-            inner, inner_stride, inner_step = dims[-1]
-            if stride == inner * inner_stride and (not positions or step == inner * inner_step):
-                dims[-1] = (inner * size, inner_stride, inner_step)
-                continue
-        dims.append((size, stride, step))
-    return dims or [(1, 1, 1)]
-
-
 @lru_cache(maxsize=4096)
 def plan(
     dtype: torch.dtype,
@@ -90,7 +72,7 @@ def plan(
     fingerprint: bool,
 ) -> Plan | None:
     """None if the tensor has more axes that cannot be merged than the kernel takes."""
-    dims = memory_order(shape, strides, fingerprint)
+    dims = merged_axes(shape, strides, memory_order=True, positions=fingerprint)
     if len(dims) > MAX_DIMS:
         return None
     size, width = torch.Size(shape).numel(), 16 // dtype.itemsize

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from opwatch_plugins.tensor_stats import row
 from opwatch_plugins.tensor_stats.records import Records
-from opwatch_plugins.tensor_stats.trends import Alarm, NormTrend
+from opwatch_plugins.tensor_stats.trends import NormTrend, Symptom
 
 PATIENCE = 5  # recorded steps in a row: a layer that starts at zero is not dead
 UNCHANGED_STEPS = 10
@@ -29,7 +29,7 @@ class Streaks:
     def __init__(self, patience: int) -> None:
         self._patience = patience
         self._lengths: dict[str, int] = {}
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def see(self, names: NDArray[Any], among: Mask, met: Mask) -> list[str]:
         meeting = names[among & met].tolist()
@@ -37,15 +37,15 @@ class Streaks:
             return []
         broken = set(names[among & ~met].tolist())
         self._lengths = {name: n for name, n in self._lengths.items() if name not in broken}
-        passed = broken | self._told
+        passed = broken | self._reported
         fresh = [name for name in dict.fromkeys(meeting) if name not in passed]
         self._lengths |= {name: self._lengths.get(name, 0) + 1 for name in fresh}
         due = [name for name in fresh if self._lengths[name] >= self._patience]
-        self._told.update(due)
+        self._reported.update(due)
         return due
 
 
-class _Step:
+class _StepArrays:
     """The records of a step as arrays."""
 
     def __init__(self, records: Records, rank: int) -> None:
@@ -58,7 +58,7 @@ class _Step:
         # Some biases have no gradient but rounding noise, so vectors prove nothing.
         self.matrices = np.array([len(shape) > 1 for shape in shapes]) & self.floats
         # A later shard of an embedding may hold nothing but rows that are never looked up.
-        self.telling = (self.numel >= [math.prod(shape) for shape in shapes]) if rank else True
+        self.conclusive = (self.numel >= [math.prod(shape) for shape in shapes]) if rank else True
 
     def of(self, *kinds: str) -> Mask:
         return np.isin(self.kinds, kinds)
@@ -82,8 +82,8 @@ class LayerChecks:
         self._first_sizes: dict[str, float] = {}
         self._first_rows: dict[str, tuple[bytes, int] | None] = {}  # None: settled either way
 
-    def see(self, records: Records, applied: bool, converged: bool) -> Iterator[Alarm]:
-        step = _Step(records, self._rank())
+    def see(self, records: Records, applied: bool, converged: bool) -> Iterator[Symptom]:
+        step = _StepArrays(records, self._rank())
         with np.errstate(all="ignore"):
             yield from self._gradients(step, converged)
             yield from self._dead_layers(step, converged)
@@ -91,7 +91,7 @@ class LayerChecks:
         if applied:
             yield from self._unchanged(step)
 
-    def _gradients(self, step: _Step, converged: bool) -> Iterator[Alarm]:
+    def _gradients(self, step: _StepArrays, converged: bool) -> Iterator[Symptom]:
         stats, scale = step.stats, step.records.loss_scale
         if scale is not None and (stats["num_inf"] + stats["num_nan"])[step.of(*self.norms)].any():
             return  # a GradScaler finds its scale by overflowing
@@ -102,10 +102,12 @@ class LayerChecks:
         for kind, trend in self.norms.items():
             if not (mask := step.of(kind) & step.floats).any():
                 continue
-            alarm = trend.see(float(np.linalg.norm(l2[mask])), step.names[mask][l2[mask].argmax()])
-            if alarm and not rose:
+            symptom = trend.see(
+                float(np.linalg.norm(l2[mask])), step.names[mask][l2[mask].argmax()]
+            )
+            if symptom and not rose:
                 rose = True
-                yield alarm
+                yield symptom
             if (mask & step.matrices).any() and not converged:
                 largest = rms[mask & step.matrices].max()
                 vanished |= mask & (rms > 0) & (rms < VANISHED_SHARE * largest)
@@ -114,22 +116,22 @@ class LayerChecks:
         if (names := self._exploded.see(step.names, weights, rms > EXPLODED_RMS)) and not rose:
             value = float(rms[weights].max())
             message = f"gradients are as large as {value:.3g} (root mean square) in {_list(names)}"
-            yield Alarm("exploding_gradients", message, names, value)
+            yield Symptom("exploding_gradients", message, names, value)
         if names := self._vanished.see(step.names, step.of(*self.norms) & step.matrices, vanished):
             value = float(rms[vanished].min())
             message = f"gradients stay as small as {value:.3g} (root mean square) in {_list(names)}"
-            yield Alarm("vanishing_gradients", message, names, value)
+            yield Symptom("vanishing_gradients", message, names, value)
 
-    def _dead_layers(self, step: _Step, converged: bool) -> Iterator[Alarm]:
+    def _dead_layers(self, step: _StepArrays, converged: bool) -> Iterator[Symptom]:
         # What a module returns beside its result, such as T5's position bias, may be all zeros.
         among = step.first_parts(step.of("module") & step.floats & (step.numel > 1))
         if not converged:
-            among |= step.of("param_grad") & step.matrices & step.telling
+            among |= step.of("param_grad") & step.matrices & step.conclusive
         if names := self._dead.see(step.names, among, step.stats["num_zero"] == step.numel):
             message = f"nothing but zeros for {PATIENCE} recorded steps in {_list(names)}"
-            yield Alarm("dead_layer", message, names)
+            yield Symptom("dead_layer", message, names)
 
-    def _headroom(self, step: _Step) -> Iterator[Alarm]:
+    def _headroom(self, step: _StepArrays) -> Iterator[Symptom]:
         among = step.floats & ~step.of("loss", "batch")
         if step.records.loss_scale is not None:  # it keeps gradients near the limit on purpose
             among &= ~step.of("grad", "param_grad", "op")
@@ -147,11 +149,11 @@ class LayerChecks:
         if names := self._tight.see(step.names, tight, tight):
             value = float(sizes[tight].max())
             message = f"values reach {value:.5g} in {_list(names)}; float16 ends at 65504"
-            yield Alarm("float16_headroom", message, names, value, FLOAT16_MAX)
+            yield Symptom("float16_headroom", message, names, value, FLOAT16_MAX)
 
-    def _unchanged(self, step: _Step) -> Iterator[Alarm]:
+    def _unchanged(self, step: _StepArrays) -> Iterator[Symptom]:
         names = []
-        for at in np.flatnonzero(step.of("param") & step.floats & step.telling).tolist():
+        for at in np.flatnonzero(step.of("param") & step.floats & step.conclusive).tolist():
             name = step.names[at]
             if name in self._first_rows and self._first_rows[name] is None:
                 continue
@@ -164,7 +166,7 @@ class LayerChecks:
         must_move = self._must_move() if names else set()
         if names := [name for name in names if name in must_move]:
             message = f"no change over {UNCHANGED_STEPS} recorded updates in {_list(names)}"
-            yield Alarm("unchanged_parameter", message, names)
+            yield Symptom("unchanged_parameter", message, names)
 
 
 def _list(names: list[str]) -> str:

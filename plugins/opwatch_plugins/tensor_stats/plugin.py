@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -12,14 +11,23 @@ import numpy as np
 import torch
 
 from opwatch import OpwatchError, hookimpl
-from opwatch.plugin import Context, Selected, Step, plain_tensor
+from opwatch.plugin import (
+    Context,
+    Readout,
+    ReadoutQueue,
+    Schedule,
+    Selected,
+    Step,
+    plain_tensor,
+    tensors_in,
+)
 from opwatch_plugins.tensor_stats import row
 from opwatch_plugins.tensor_stats.config import TensorStatsConfig
 from opwatch_plugins.tensor_stats.layers import LayerChecks
 from opwatch_plugins.tensor_stats.output import Output
 from opwatch_plugins.tensor_stats.records import Records
-from opwatch_plugins.tensor_stats.scanner import Scanner, Scans
-from opwatch_plugins.tensor_stats.trends import Alarm, LossTrend, Trend
+from opwatch_plugins.tensor_stats.scanner import Scans, StatsScanner
+from opwatch_plugins.tensor_stats.trends import LossTrend, Symptom, Trend
 
 STATE_VERSION = 1
 MOST_PENDING = 8  # readouts that the host may be ahead of the GPU
@@ -32,17 +40,9 @@ class _Pending:
     first_position: int
     training: bool
     scans: Scans
-    scale: Scans | None = None
+    loss_scale: Readout | None = None
     finished: bool = False  # a whole step of training
     applied: bool = False
-
-    def ready(self) -> bool:
-        return self.scans.ready() and (self.scale is None or self.scale.ready())
-
-    def loss_scale(self) -> float | None:
-        if self.scale is None or not self.scale.sources:
-            return None
-        return float(self.scale.rows()[0].view(np.float64)[row.MEAN])
 
 
 class TensorStats:
@@ -53,21 +53,21 @@ class TensorStats:
     def __init__(self, config: TensorStatsConfig, context: Context) -> None:
         self._config, self._context = config, context
         self._scanners = {
-            training: Scanner(context, config.histogram, config.fingerprint)
+            training: StatsScanner(context, config.histogram, config.fingerprint)
             for training in (True, False)
         }
-        self._scales = Scanner(context, histogram=False, fingerprint=False)  # read without a wait
         self._step: Step | None = None
         self._output = Output(config, context)
         self._loss_trend = LossTrend()
         self._layers = LayerChecks(self._must_move, lambda: context.rank)
         self._trends: dict[str, Trend] = {"loss": self._loss_trend, **self._layers.norms}
-        self._pending: deque[_Pending] = deque()
+        self._pending = ReadoutQueue[_Pending](MOST_PENDING)
         self._evaluated = 0  # records of evaluation since the last step ended
         self._unreadable: set[str] = set()
         self._selected_by: dict[str, int] = {}
+        is_due = Schedule(every_steps=config.every_steps)
         for number, selector in enumerate(config.select):
-            context.watch(selector, partial(self._see, number), config.is_due)
+            context.watch(selector, partial(self._see, number), is_due)
 
     def _see(self, selector: int, selected: Selected) -> None:
         if not (selected.training or self._config.evaluation):
@@ -84,11 +84,11 @@ class TensorStats:
             self._scan(selected, selected.name, selected.value)
         elif hasattr(selected.value, "lengths"):  # a KeyedJaggedTensor
             self._scan(selected, selected.name, selected.value.values())
-        elif isinstance(selected.value, list | tuple) and all(map(torch.is_tensor, selected.value)):
+        elif tensors := list(tensors_in(selected.value)):
             separator = "." if "#" in selected.name else "#"
-            for index, tensor in enumerate(selected.value):
-                self._scan(selected, f"{selected.name}{separator}{index}", tensor)
-        else:
+            for key, tensor in tensors:
+                self._scan(selected, f"{selected.name}{separator}{key}", tensor)
+        elif not (isinstance(selected.value, list | tuple) and not selected.value):
             self._cannot_read(selected.name, f"a {type(selected.value).__name__} is not a tensor")
 
     def _scan(self, selected: Selected, name: str, tensor: torch.Tensor) -> None:
@@ -123,8 +123,8 @@ class TensorStats:
         self._end_evaluation()
         self._evaluated = 0
         loss = _own_loss(step) if self._config.warnings else None
-        if loss is not None and (alarm := self._loss_trend.see(loss)):
-            self._warn([alarm], step.index)
+        if loss is not None and (symptom := self._loss_trend.see(loss)):
+            self._warn([symptom], step.index)
         self._end_training(finished=True, applied=not step.skipped)
         self._read()
 
@@ -134,7 +134,7 @@ class TensorStats:
 
     @hookimpl
     def on_checkpoint(self) -> None:
-        self._read(keep=0)
+        self._read(wait=True)
         self._output.flush()
 
     @hookimpl
@@ -142,7 +142,7 @@ class TensorStats:
         try:
             self._end_evaluation()
             self._end_training(finished=False, applied=False)  # a step that raised is kept
-            self._read(keep=0)
+            self._read(wait=True)
         finally:
             self._output.close()
 
@@ -166,34 +166,35 @@ class TensorStats:
         step, self._step = self._step, None
         index = self._context.step if step is None else step.index
         if len(self._scanners[True]):
-            if step is not None and step.loss_scale is not None:
-                self._scales.add("scale", "loss", 0, step.loss_scale, step.loss_scale)
-            scans, scale = self._scanners[True].collect(), self._scales.collect()
-            self._pending.append(_Pending(index, 0, True, scans, scale, finished, applied))
+            scans, scale = self._scanners[True].collect(), None if step is None else step.loss_scale
+            loss_scale = None if scale is None else Readout.of(scale)
+            pending = _Pending(index, 0, True, scans, loss_scale, finished, applied)
+            self._pending.put(pending, scans, *filter(None, [loss_scale]))
 
     def _end_evaluation(self) -> None:
         if len(self._scanners[False]):
             scans = self._scanners[False].collect()
-            self._pending.append(_Pending(self._context.step, self._evaluated, False, scans))
+            self._pending.put(_Pending(self._context.step, self._evaluated, False, scans), scans)
             self._evaluated += len(scans.sources)
 
-    def _read(self, keep: int = MOST_PENDING) -> None:
-        while self._pending and (len(self._pending) > keep or self._pending[0].ready()):
-            self._report(self._pending.popleft())
+    def _read(self, wait: bool = False) -> None:
+        for done in self._pending.take(wait):
+            self._report(done)
 
     def _report(self, done: _Pending) -> None:
         sources, rows = done.scans.sources, done.scans.rows()
         statistics = row.statistics(rows, np.array([source.numel for source in sources]))
-        where = (done.step, done.first_position, done.training, done.loss_scale())
+        loss_scale = None if done.loss_scale is None else float(done.loss_scale.wait())
+        where = (done.step, done.first_position, done.training, loss_scale)
         records = Records(*where, sources, rows, statistics, self._config.fingerprint)
         self._output.put(records)
         if self._config.warnings and done.finished:
-            alarms = self._layers.see(records, done.applied, self._loss_trend.converged)
-            self._warn(alarms, done.step)
+            symptoms = self._layers.see(records, done.applied, self._loss_trend.converged)
+            self._warn(symptoms, done.step)
 
-    def _warn(self, alarms: Iterable[Alarm], step: int) -> None:
-        for alarm in alarms:
-            self._context.log.warning("early_warning", step=step, **vars(alarm))
+    def _warn(self, symptoms: Iterable[Symptom], step: int) -> None:
+        for symptom in symptoms:
+            self._context.log.warning("early_warning", step=step, **vars(symptom))
 
     def _must_move(self) -> set[str]:
         groups = [group for each in self._context.optimizers for group in each.param_groups]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from opwatch_plugins.tensor_stats import row
-from opwatch_plugins.tensor_stats.scanner import Source
+from opwatch_plugins.tensor_stats.scanner import Scanned
 
 SCHEMA_VERSION = 1
 SCHEMA = pa.schema(
@@ -44,7 +44,7 @@ class Records:
     first_position: int  # a step with evaluation in it comes in several pieces
     training: bool
     loss_scale: float | None
-    sources: list[Source]
+    sources: list[Scanned]
     rows: NDArray[np.int64]
     statistics: row.Columns
     fingerprint: bool

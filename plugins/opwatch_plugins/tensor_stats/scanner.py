@@ -17,7 +17,7 @@ from opwatch_plugins.tensor_stats.kernel import Launcher
 _HOST = -1  # what `get_device()` gives off the GPU
 
 
-class Source(NamedTuple):
+class Scanned(NamedTuple):
     """What a record is about."""
 
     name: str
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 class Scans:
     """Scans in execution order, whose rows may still be on their way from the GPUs."""
 
-    sources: list[Source]
+    sources: list[Scanned]
     width: int
     on_host: list[NDArray[np.int64]]
     readouts: dict[int, Readout]
@@ -53,12 +53,12 @@ class Scans:
         return rows
 
 
-class Scanner:
+class StatsScanner:
     def __init__(self, context: Context, histogram: bool, fingerprint: bool) -> None:
         self._context, self._extras = context, (histogram, fingerprint)
         self._width = row.width(histogram)
         self._gpus: dict[int, tuple[Slots, Launcher]] = {}
-        self._sources: list[Source] = []
+        self._sources: list[Scanned] = []
         self._on_host: list[NDArray[np.int64]] = []
         self._lock = threading.Lock()  # backward runs on a thread for each GPU
 
@@ -78,7 +78,7 @@ class Scanner:
             else:
                 slots, launcher = self._gpus.get(device) or self._open(values.device)
                 launcher.scan(values, slots)
-            self._sources.append(Source(name, kind, call, dtype, shape, size, device))
+            self._sources.append(Scanned(name, kind, call, dtype, shape, size, device))
 
     def collect(self) -> Scans:
         """Everything since the last call. Never waits."""

@@ -12,7 +12,7 @@ FIRST = 5  # readings that stand for the start of the run
 
 
 @dataclass(frozen=True)
-class Alarm:
+class Symptom:
     kind: str
     message: str
     names: list[str] = field(default_factory=list)
@@ -41,10 +41,10 @@ class LossTrend(Trend):
             return False
         return self._recent[-1] < 0.1 * abs(median(self.first))
 
-    def see(self, loss: float) -> Alarm | None:
+    def see(self, loss: float) -> Symptom | None:
         if not math.isfinite(loss):  # nan_check's business
             return None
-        alarm, was_spiking, self._spiking = None, self._spiking, False
+        symptom, was_spiking, self._spiking = None, self._spiking, False
         if len(self.first) < FIRST:
             self.first.append(loss)
         if self._recent:
@@ -55,10 +55,10 @@ class LossTrend(Trend):
                 rise /= 4  # so that another spike of this size is reported as well
                 if not was_spiking:
                     message = f"the loss jumped to {loss:.4g} from about {usual:.4g}"
-                    alarm = Alarm("loss_spike", message, ["loss"], loss, usual)
+                    symptom = Symptom("loss_spike", message, ["loss"], loss, usual)
             self._rises.append(rise)
         self._recent.append(loss)
-        return alarm
+        return symptom
 
     def _limit(self, usual: float) -> float:
         recent = self._recent
@@ -81,8 +81,8 @@ class NormTrend(Trend):
         super().__init__(memory=50)
         self._exploding = False
 
-    def see(self, norm: float, largest: str) -> Alarm | None:
-        alarm, was_exploding = None, self._exploding
+    def see(self, norm: float, largest: str) -> Symptom | None:
+        symptom, was_exploding = None, self._exploding
         if self.first and len(self._recent) >= 3:
             usual = median(self._recent)
             self._exploding = norm > max(20 * usual, 10 * median(self.first))
@@ -91,9 +91,9 @@ class NormTrend(Trend):
                     f"the gradient norm rose to {norm:.4g} from about {usual:.4g}; "
                     f"{largest} is the largest"
                 )
-                alarm = Alarm("exploding_gradients", message, [largest], norm, usual)
+                symptom = Symptom("exploding_gradients", message, [largest], norm, usual)
         if 0 < norm < math.inf:
             self._recent.append(norm)
             if len(self.first) < FIRST:
                 self.first.append(norm)
-        return alarm
+        return symptom

@@ -8,7 +8,7 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Context, Readout, Slots, resident_blocks
+from opwatch.plugin import Context, Readout, ReadoutQueue, Slots, resident_blocks
 
 SOURCE = files("opwatch_dead_units").joinpath("fired.cu").read_text()
 THREADS = 256
@@ -31,7 +31,7 @@ class Fired:
         self._flags: dict[Layer, Tensor] = {}
         self._slots: dict[torch.device, Slots] = {}
         self._launched: dict[torch.device, list[Layer]] = {}  # in the order of their rows
-        self._arriving: list[tuple[Readout, list[Layer]]] = []
+        self._arriving = ReadoutQueue[tuple[Readout, list[Layer]]]()
 
     def add(self, name: str, values: Tensor) -> None:
         layer = name, values.shape[self._axis]
@@ -42,17 +42,16 @@ class Fired:
 
     def end_step(self) -> None:
         """Start this step's copy to the host, and read the earlier ones that have arrived."""
-        while self._arriving and self._arriving[0][0].ready():
-            self._read_oldest()
+        self._read(wait=False)
         for device, layers in self._launched.items():
-            self._arriving.append((self._slots[device].collect(), layers))
+            readout = self._slots[device].collect()
+            self._arriving.put((readout, layers), readout)
         self._launched = {}
 
     def take(self) -> dict[Layer, Tensor]:
         """The flags since the last call."""
         self.end_step()
-        while self._arriving:
-            self._read_oldest()
+        self._read(wait=True)
         flags, self._flags = self._flags, {}
         return flags
 
@@ -67,11 +66,11 @@ class Fired:
         threshold = float(self._threshold)  # an int would be passed as a long long
         self._kernel(device, blocks, THREADS, values, size, units, inner, threshold, rows)
 
-    def _read_oldest(self) -> None:
-        readout, layers = self._arriving.pop(0)
-        parts = readout.wait()[:, 0].bool().split([units for _, units in layers])
-        for layer, flags in zip(layers, parts, strict=True):
-            self._merge(layer, flags)
+    def _read(self, wait: bool) -> None:
+        for readout, layers in self._arriving.take(wait):
+            parts = readout.wait()[:, 0].bool().split([units for _, units in layers])
+            for layer, flags in zip(layers, parts, strict=True):
+                self._merge(layer, flags)
 
     def _merge(self, layer: Layer, flags: Tensor) -> None:
         self._flags[layer] = flags | self._flags[layer] if layer in self._flags else flags

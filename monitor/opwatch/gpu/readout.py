@@ -1,0 +1,70 @@
+"""Results on their way from a GPU to the host, and a queue of those that have not been read."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, Protocol, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Readout:
+    """A CPU tensor whose values are in place once the event `copied` has happened."""
+
+    def __init__(self, host: torch.Tensor, copied: torch.cuda.Event | None = None) -> None:
+        self._host, self._copied = host, copied
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Readout:
+        """Start copying `tensor` as it is now. Work that is queued later does not delay it."""
+        if not tensor.is_cuda:
+            return cls(tensor.clone())
+        host = tensor.to("cpu", non_blocking=True)  # PyTorch pins this memory.
+        return cls(host, torch.cuda.current_stream(tensor.device).record_event())
+
+    @property
+    def nbytes(self) -> int:
+        return self._host.nbytes
+
+    def ready(self) -> bool:
+        """Whether `wait` would return at once."""
+        return self._copied is None or self._copied.query()
+
+    def wait(self) -> torch.Tensor:
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
+        return self._host.cpu()  # Only CUDA tensors are moved ahead of the wait.
+
+
+class _Arriving(Protocol):
+    def ready(self) -> bool: ...
+
+
+class ReadoutQueue(Generic[T]):
+    """Holds items until their readouts have arrived, and gives them back in order.
+
+    An item that has `limit` others behind it is given back unready, so that its reader waits for
+    the GPU and the queue stays bounded.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self._limit = limit
+        self._entries: deque[tuple[T, tuple[_Arriving, ...]]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def put(self, item: T, *readouts: _Arriving) -> None:
+        self._entries.append((item, readouts))
+
+    def take(self, wait: bool = False) -> Iterator[T]:
+        """The oldest items, up to the first that is not ready. With `wait`, all of them."""
+        entries = self._entries
+        while entries and (
+            wait or len(entries) > self._limit or all(each.ready() for each in entries[0][1])
+        ):
+            yield entries.popleft()[0]
