@@ -1,15 +1,19 @@
 """Compiles every kernel with the NVRTC of one CUDA release, as CuPy would. Needs no GPU.
 
+That includes the checks that its structs are those which Python declares.
+
 python scripts/compile_kernels.py 12    # with nvidia-cuda-nvrtc-cu12 installed
 python scripts/compile_kernels.py 13    # with nvidia-cuda-nvrtc installed
 """
 
 import ctypes
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 
-from opwatch.gpu.kernel import COMPILE_OPTIONS
+import torch
+
+from opwatch.gpu.kernel import COMPILE_OPTIONS, checks
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("monitor", "plugins", "examples")
@@ -27,10 +31,27 @@ def load_nvrtc(major: str) -> ctypes.CDLL:
     return load(f"libnvrtc.so.{major}")
 
 
+def declare_kernels() -> None:
+    """Those that are made for each variant are declared as the one that their file defaults to."""
+    for name in ("balance.packing", "dump.gather"):
+        import_module(f"opwatch_plugins.{name}")
+    import_module("opwatch.scan.kernels")
+    import_module("opwatch_plugins.tensor_stats.kernel")._kernel(torch.float32, False, False, False)
+    quantizing = import_module("opwatch_plugins.fake_quant.kernels")
+    for name in ("measure", "quantize"):
+        quantizing._kernel(quantizing._Variant("BFLOAT16", 8, "CHANNELS"), name)
+
+
+def with_checks(path: Path) -> bytes:
+    text = path.read_text(encoding="utf-8")
+    lines = (line for source in checks if source.endswith(text) for line in checks[source])
+    return "\n".join([text, *dict.fromkeys(lines)]).encode()
+
+
 def compile_kernel(nvrtc: ctypes.CDLL, path: Path, architecture: str) -> tuple[bool, str]:
     """Whether it compiled, and the compiler's log."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), path.read_bytes(), bytes(path), 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), with_checks(path), bytes(path), 0, None, None)
     options = [option.encode() for option in (*COMPILE_OPTIONS, f"-arch={architecture}")]
     status = nvrtc.nvrtcCompileProgram(
         program, len(options), (ctypes.c_char_p * len(options))(*options)
@@ -44,6 +65,7 @@ def compile_kernel(nvrtc: ctypes.CDLL, path: Path, architecture: str) -> tuple[b
 
 def main(major: str) -> None:
     nvrtc = load_nvrtc(major)
+    declare_kernels()
     kernels = sorted(path for top in FOLDERS for path in (ROOT / top).rglob("*.cu"))
     if not kernels:
         sys.exit("found no .cu file")

@@ -25,6 +25,7 @@ MADE_BY_OPWATCH = {
 } - {"Finding"}
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}
+NOT_TORCH |= {"_fields_", "_type_"}  # of ctypes
 
 
 @dataclass

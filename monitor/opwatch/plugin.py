@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from opwatch.gpu.readout import ReadoutQueue as ReadoutQueue
     from opwatch.gpu.schedule import Schedule as Schedule
     from opwatch.gpu.slots import Slots as Slots
+    from opwatch.gpu.structs import cuda_struct as cuda_struct
     from opwatch.hosting.context import Context as Context
     from opwatch.scan.alarm import Alarm as Alarm
     from opwatch.scan.scanner import Scanner as Scanner
@@ -68,6 +69,7 @@ _HOMES = {
     "Step": "steps.step",
     "Tally": "scan.tally",
     "WarningEvent": "events.models",
+    "cuda_struct": "gpu.structs",
     "dispatch_modes": "_torch",
     "is_keyed_jagged": "tensors.containers",
     "map_tensors": "tensors.tree",

@@ -51,13 +51,13 @@ def test_a_snapshot_holds_the_bits_of_the_chosen_rows(device):
 def test_the_kernels_layout_addresses_the_chosen_rows():
     for seed in range(200):
         x, rows = random_case(seed, "cpu")
-        unit, (row_stride, dims, *axes) = gather.layout_of(x)
+        unit, layout = gather.layout_of(x)
         expected = np.ascontiguousarray(bits(x)[rows]).reshape(-1).view(np.uint8)
         index, offset = np.arange(len(expected) // unit), 0
-        for size, stride in zip(axes[: 2 * dims : 2], axes[1 : 2 * dims : 2], strict=True):
-            index, inner = np.divmod(index, size)
-            offset = offset + inner * stride
-        start = (offset + rows[index] * row_stride) * unit + x.storage_offset() * x.itemsize
+        for dim in layout.dim[: layout.dims]:
+            index, inner = np.divmod(index, dim.size)
+            offset = offset + inner * dim.stride
+        start = (offset + rows[index] * layout.row_stride) * unit + x.storage_offset() * x.itemsize
         memory = torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy()
         assert np.array_equal(memory[start[:, None] + np.arange(unit)].reshape(-1), expected), seed
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,32 +15,30 @@ import torch
 
 from opwatch import _torch
 from opwatch.errors import OpwatchError
+from opwatch.gpu.structs import layout_checks
 
 # No fused multiply-add, so that a kernel rounds as its PyTorch reference does.
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
-_SIZE_AT, _WORDS_AT, _MOST_BYTES = 40, 48, 32_768
+_POINTER_AT, _SIZE_AT = 1, 5
+
+#: For each source, the `layout_checks` of all its kernels, so that one compilation serves them all.
+checks: defaultdict[str, dict[str, None]] = defaultdict(dict)
 
 
-class _Parameters(threading.local):
-    """Where a thread writes a launch's parameters. The driver copies them before it returns."""
+class _LaunchOptions(threading.local):
+    """A thread's `extra` argument of cuLaunchKernel, followed by the size that it points to."""
 
     def __init__(self) -> None:
-        memory = array("q", bytes(_WORDS_AT + _MOST_BYTES))
-        start = memory.buffer_info()[0]
-        header = _BUFFER_POINTER, start + _WORDS_AT, _BUFFER_SIZE, start + _SIZE_AT, _END
-        memory[:5] = array("q", header)
-        self.place = memory, start
+        words = array("q", [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 0])
+        address = words.buffer_info()[0]
+        words[3] = address + 8 * _SIZE_AT
+        self.words_and_address = words, address
 
 
-_parameters = _Parameters()
-
-
-@cache
-def _writer(words: int) -> Callable[..., None]:
-    return struct.Struct(f"{1 + words}q").pack_into
+_options = _LaunchOptions()
 
 
 def import_cupy() -> Any:
@@ -70,10 +70,14 @@ class Kernel:
     """An `extern "C"` kernel, compiled for each device at its first launch there.
 
     Every parameter is 8 bytes wide: a pointer, a `long long`, a `double`, or a struct of those.
+    `parameters`, a `cuda_struct` of them all, is checked when the kernel is compiled.
     """
 
-    def __init__(self, source: str, name: str) -> None:
-        self._source, self._name = source, name
+    def __init__(self, source: str, name: str, parameters: Any = None) -> None:
+        self._source, self._name, self._parameters = source, name, parameters
+        if parameters is not None:
+            self._size = ctypes.sizeof(parameters)
+            checks[source] |= dict.fromkeys(layout_checks(name, parameters))
         self._loaded: dict[int, tuple[Any, int, int, Any]] = {}
 
     def __call__(
@@ -87,17 +91,27 @@ class Kernel:
         self.launch(device.index, blocks, threads, [_word(arg) for arg in args])
 
     def launch(self, index: int, blocks: int, threads: int, words: Sequence[int]) -> None:
-        """The same, for hot paths: `words` are the parameters as signed 64-bit integers."""
+        """The same, with the parameters as signed 64-bit integers."""
+        memory = array("q", words)
+        self._launch(index, blocks, threads, memory.buffer_info()[0], 8 * len(memory))
+
+    def launch_struct(self, index: int, blocks: int, threads: int, parameters: Any) -> None:
+        """The same, with the declared struct. The driver has copied it when this returns."""
+        if type(parameters) is not self._parameters:
+            raise TypeError(f"the kernel {self._name} was not made with this struct")
+        self._launch(index, blocks, threads, ctypes.addressof(parameters), self._size)
+
+    def _launch(self, index: int, blocks: int, threads: int, address: int, size: int) -> None:
         driver, context, function, _ = self._loaded.get(index) or self._load(index)
-        memory, address = _parameters.place
-        _writer(len(words))(memory, _SIZE_AT, 8 * len(words), *words)
+        options, extra = _options.words_and_address
+        options[_POINTER_AT], options[_SIZE_AT] = address, size
         stream = _torch.raw_stream(index)
         # The thread may be on another device, or be one of autograd's with no context yet.
         previous = driver.ctxGetCurrent()
         if previous != context:
             driver.ctxSetCurrent(context)
         try:
-            driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, address)
+            driver.launchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, extra)
         finally:
             if previous and previous != context:
                 driver.ctxSetCurrent(previous)
@@ -106,7 +120,8 @@ class Kernel:
         cupy = import_cupy()
         with cupy.cuda.Device(device):
             cupy.cuda.runtime.setDevice(device)  # binds the primary context to this thread
-            function = _module(self._source, device).get_function(self._name)
+            source = "\n".join([self._source, *checks.get(self._source, ())])
+            function = _module(source, device).get_function(self._name)
             context = cupy.cuda.driver.ctxGetCurrent()
         self._loaded[device] = cupy.cuda.driver, context, function.ptr, function
         return self._loaded[device]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from opwatch.gpu.facts import resident_blocks
+from opwatch.scan.kernels import MAX_DIMS, THREADS, Strided
 from opwatch.tensors.strides import merged_axes
 
-THREADS = 256
 WAVES = 4  # more blocks than fit at once, so that a slow multiprocessor takes fewer
 TILE_BYTES = THREADS * 4 * 16
-MAX_DIMS = 16
-ENTRY_WORDS, MAX_ENTRIES = 6, 80
+STRIDED_TILE = THREADS * 4  # elements
 COMPLEX, NEGATE_REAL, NEGATE_IMAGINARY = 8, 16, 32
 TOLERATED_SHIFT = 8
 
@@ -37,16 +36,21 @@ FORMATS = {
 
 
 def most_blocks(device: int) -> int:
-    """For one tensor."""
+    """The most blocks that one tensor is given."""
     return resident_blocks(device, THREADS) * WAVES
 
 
 class MemoryLayout(NamedTuple):
-    #: What follows the address in a `Strided`, or in an `Entry` up to its last block.
-    #: Empty if no kernel can read it.
-    words: tuple[int, ...]
-    dense: bool
+    """What the kernels need to know of any tensor with one dtype, shape and strides."""
+
+    elements: int
+    code: int
+    swap: int
+    inner: int
     tiles: int
+    dense: bool
+    #: For other memory, a `Strided` to copy and complete. None if there are too many dimensions.
+    strided: Any = None
 
 
 @lru_cache(maxsize=4096)
@@ -56,13 +60,14 @@ def layout_of(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -
     tiles = -(-count * dtype.itemsize // TILE_BYTES)
     dims = [(axis.size, axis.stride) for axis in reversed(merged_axes(shape, strides))]
     if (swap := _swap(dims)) is not None:
-        return MemoryLayout((count, code, *swap), True, tiles)
-    if len(dims) > MAX_DIMS:
-        return MemoryLayout((), False, tiles)
-    padding = [0] * (MAX_DIMS - len(dims))
-    sizes = [size for size, _ in reversed(dims)] + padding
-    steps = [stride * dtype.itemsize for _, stride in reversed(dims)] + padding
-    return MemoryLayout((count, code, len(dims), *sizes, *steps), False, -(-count // 1024))
+        return MemoryLayout(count, code, *swap, tiles, dense=True)
+    strided = None
+    if len(dims) <= MAX_DIMS:
+        strided = Strided(count=count, code=code, dims=len(dims))
+        for at, (size, stride) in enumerate(reversed(dims)):
+            strided.size[at], strided.stride[at] = size, stride * dtype.itemsize
+    tiles = -(-count // STRIDED_TILE)
+    return MemoryLayout(count, code, swap=0, inner=0, tiles=tiles, dense=False, strided=strided)
 
 
 def _swap(dims: list[tuple[int, int]]) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-// Counts NaN, +inf and -inf. reference.py does the same in PyTorch; layout.py fills the entries.
+// Counts NaN, +inf and -inf. reference.py does the same in PyTorch; kernels.py has the same structs.
 //
 // A block first only asks whether its tiles hold an exponent of all ones, which costs no more
 // than reading them. If they do, it reads them again, element by element.

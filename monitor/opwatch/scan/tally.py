@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 #: The kinds of non-finite value, by their position in `Tally.counts`.
 KINDS = ("nan", "inf", "-inf")
-ROW_WORDS = 16
-SLOT_WORDS = 7 + ROW_WORDS
+# The words of nonfinite.cu's `Slot`, which starts with the three counts.
+MIXED, FIRST_LOWEST, FIRST_ROW, ROW_WORDS = 3, 4, 7, 16
+SLOT_WORDS = FIRST_ROW + ROW_WORDS
 
 
 class Tally(NamedTuple):
@@ -32,14 +33,14 @@ class Tally(NamedTuple):
 
     @classmethod
     def from_slot(cls, words: list[int], samples: int) -> Tally:
-        keys = [~word for word in words[4:7] if word]
+        keys = [~word for word in words[FIRST_LOWEST:FIRST_ROW] if word]
         if samples > 64 * ROW_WORDS:
-            rows = tuple(sorted(word - 1 for word in words[7:] if word))
+            rows = tuple(sorted(word - 1 for word in words[FIRST_ROW:] if word))
         else:
-            rows = _marked_in(*words[7:])
+            rows = _marked_in(*words[FIRST_ROW:])
         first = tuple((key >> 2, key & 3) for key in keys)
         counts = words[0], words[1], words[2]
-        return cls(counts, first, samples if rows else 0, rows, not words[3])
+        return cls(counts, first, samples if rows else 0, rows, not words[MIXED])
 
 
 @lru_cache(maxsize=64)  # once a value has spread, every op has the same rows

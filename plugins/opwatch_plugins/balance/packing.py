@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 from importlib.resources import files
 from itertools import accumulate
 from operator import attrgetter
 
 from torch import Tensor
 
-from opwatch.plugin import Kernel
+from opwatch.plugin import Kernel, cuda_struct
 
 ALIGNMENT = 16
 _FEW, _MANY, _THREADS, _TILE_BYTES = 4, 120, 256, 16384  # as in pack.cu
 _SOURCE = files(__package__).joinpath("pack.cu").read_text("utf-8")
-_KERNELS = {runs: Kernel(_SOURCE, f"copy_{runs}") for runs in (_FEW, _MANY)}
+_TABLES = {
+    runs: cuda_struct(
+        f"Table<{runs}>",
+        count=c_int64,
+        buffer=c_void_p,
+        into_buffer=c_int64,
+        tensor=c_int64 * runs,
+        offset=c_int64 * runs,
+        bytes=c_int64 * runs,
+        end_block=c_int64 * runs,
+    )
+    for runs in (_FEW, _MANY)
+}
+_KERNELS = {runs: Kernel(_SOURCE, f"copy_{runs}", table) for runs, table in _TABLES.items()}
 _nbytes = attrgetter("nbytes")
 
 
@@ -82,10 +96,13 @@ def _launch(
     device, base = buffer.get_device(), buffer.data_ptr()
     for start in range(0, len(tensors), _MANY):
         group = tensors[start : start + _MANY]
-        runs = _FEW if len(group) <= _FEW else _MANY
-        sizes, gap = list(map(_nbytes, group)), [0] * (runs - len(group))
+        count, sizes = len(group), list(map(_nbytes, group))
+        runs = _FEW if count <= _FEW else _MANY
         ends = list(accumulate([-(-size // _TILE_BYTES) for size in sizes]))
-        words = [len(group), base, into_buffer, *map(Tensor.data_ptr, group), *gap]
-        words += *offsets[start : start + _MANY], *gap, *sizes, *gap, *ends, *gap
+        table = _TABLES[runs]()
+        table.count, table.buffer, table.into_buffer = count, base, into_buffer
+        table.tensor[:count] = list(map(Tensor.data_ptr, group))
+        table.offset[:count] = offsets[start : start + count]
+        table.bytes[:count], table.end_block[:count] = sizes, ends
         if ends[-1]:
-            _KERNELS[runs].launch(device, ends[-1], _THREADS, words)
+            _KERNELS[runs].launch_struct(device, ends[-1], _THREADS, table)

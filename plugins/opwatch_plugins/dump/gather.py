@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from ctypes import c_int64, c_void_p
 from importlib.resources import files
 from typing import Any
 
@@ -13,12 +14,24 @@ import torch
 from numpy.typing import NDArray
 
 from opwatch import OpwatchError
-from opwatch.plugin import Kernel, Readout, ReadoutQueue, merged_axes, resident_blocks
+from opwatch.plugin import Kernel, Readout, ReadoutQueue, cuda_struct, merged_axes, resident_blocks
 from opwatch_plugins.dump.sampling import Indices
 
 THREADS, MAX_DIMS = 256, 8
 STAGING_BYTES = 256 << 20  # of packed rows on a GPU at a time
-_KERNEL = Kernel(files(__package__).joinpath("gather.cu").read_text(), "gather_rows")
+
+Dim = cuda_struct("", size=c_int64, stride=c_int64)
+RowLayout = cuda_struct("Layout", row_stride=c_int64, dims=c_int64, dim=Dim * MAX_DIMS)
+Gather = cuda_struct(
+    "",
+    source=c_void_p,
+    rows=c_void_p,
+    packed=c_void_p,
+    units=c_int64,
+    unit_bytes=c_int64,
+    layout=RowLayout,
+)
+_KERNEL = Kernel(files(__package__).joinpath("gather.cu").read_text(), "gather_rows", Gather)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
@@ -40,8 +53,8 @@ def gather_reference(tensor: torch.Tensor, rows: Indices | None) -> torch.Tensor
     return bits.index_select(0, torch.from_numpy(rows).to(tensor.device)).view(tensor.dtype)
 
 
-def layout_of(tensor: torch.Tensor) -> tuple[int, list[int]] | None:
-    """The kernel's unit in bytes and its `Layout`, or None if a row has too many axes."""
+def layout_of(tensor: torch.Tensor) -> tuple[int, Any] | None:
+    """The kernel's unit in bytes and its `RowLayout`, or None if a row has too many axes."""
     item = tensor.itemsize
     # An element's bytes are the innermost axis, so that strides count bytes.
     strides = (*(stride * item for stride in tensor.stride()[1:]), 1)
@@ -53,22 +66,26 @@ def layout_of(tensor: torch.Tensor) -> tuple[int, list[int]] | None:
     (run, _), *outer = dims
     row_stride = tensor.stride(0) * item
     unit = math.gcd(16, tensor.data_ptr(), run, row_stride, *(stride for _, stride in outer))
-    words = [run // unit, 1, *(word for size, stride in outer for word in (size, stride // unit))]
-    return unit, [row_stride // unit, len(dims), *words, *[0] * (2 * MAX_DIMS - len(words))]
+    layout = RowLayout(row_stride=row_stride // unit, dims=len(dims))
+    layout.dim[0] = Dim(size=run // unit, stride=1)
+    for at, (size, stride) in enumerate(outer, 1):
+        layout.dim[at] = Dim(size=size, stride=stride // unit)
+    return unit, layout
 
 
 def gather_into(packed: torch.Tensor, tensor: torch.Tensor, rows: Indices | None) -> None:
     """On the current stream of the tensor's GPU."""
-    layout = layout_of(tensor)
-    if layout is None:
+    if (found := layout_of(tensor)) is None:
         return gather_into(packed, tensor.contiguous(), rows)
-    (unit, words), device = layout, tensor.device
-    chosen = None
+    (unit, layout), device = found, tensor.device
+    units = packed.nbytes // unit
+    job = Gather(source=tensor.data_ptr(), packed=packed.data_ptr(), units=units)
+    job.unit_bytes, job.layout = unit, layout
     if rows is not None:
         chosen = torch.from_numpy(rows).pin_memory().to(device, non_blocking=True)
-    units = packed.nbytes // unit
+        job.rows = chosen.data_ptr()
     blocks = min(-(-units // THREADS), resident_blocks(device.index, THREADS))
-    return _KERNEL(device, blocks, THREADS, tensor, chosen, packed, units, unit, *words)
+    return _KERNEL.launch_struct(device.index, blocks, THREADS, job)
 
 
 class Copier:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import struct
+from ctypes import c_double, c_float, c_int64, c_uint64, c_void_p
 from functools import cache, lru_cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Kernel, raw_stream
+from opwatch.plugin import Kernel, cuda_struct, raw_stream
 from opwatch_plugins.fake_quant.scheme import Scheme, Tiling
 
 THREADS = 256
@@ -20,9 +20,39 @@ REDUCING_BLOCKS = 8192  # each block of a reduction ends in atomics, so there ar
 COLUMN_BLOCKS = 16384
 STACK_ROWS = 16  # of four elements each: as much as fits a thread's registers
 
+Divisor = cuda_struct("Divisor", value=c_uint64, inverse=c_uint64)
+Job = cuda_struct(
+    "Job",
+    x=c_void_p,
+    out=c_void_p,
+    unclipped=c_void_p,
+    scales=c_void_p,
+    peaks=c_void_p,
+    state=c_void_p,
+    tally=c_void_p,
+    lowest=c_float,
+    highest=c_float,
+    inverse_highest=c_float,
+    lowest_ratio=c_float,
+    observer=c_int64,
+    rate=c_double,
+    packs=c_int64,
+    run=Divisor,
+    count=Divisor,
+    width=c_int64,
+    rows=c_int64,
+    chunk=c_int64,
+    chunks=c_int64,
+)
+Observe = cuda_struct(
+    "", peaks=c_void_p, state=c_void_p, count=c_int64, observer=c_int64, rate=c_double
+)
+ObserveRange = cuda_struct("", peaks=c_void_p, state=c_void_p, count=c_int64, window=c_int64)
+
 _QUANTIZE = files(__package__).joinpath("quantize.cu").read_text(encoding="utf-8")
 _WINDOW = files(__package__).joinpath("window.cu").read_text(encoding="utf-8")
-_observe, _observe_range = Kernel(_QUANTIZE, "observe"), Kernel(_WINDOW, "observe_range")
+_observe = Kernel(_QUANTIZE, "observe", Observe)
+_observe_range = Kernel(_WINDOW, "observe_range", ObserveRange)
 _OBSERVERS = {"abs_max": 0, "moving_average_abs_max": 1, "ema_abs_max": 2}
 _DTYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
 
@@ -52,26 +82,32 @@ class _Walk(NamedTuple):
     pack: int
     layout: str
     blocks: int
-    words: tuple[int, ...]  # the end of a `Job`, from `packs` on
+    job: Any  # It is cached, so a launch sets its addresses in a copy.
 
 
 def measure(x: Tensor, tiling: Tiling) -> Tensor:
     peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
     address, size = x.data_ptr(), x.element_size()
     for kernel, walk in _measuring(tiling, address % 16 == 0, x.dtype):
-        job = (address + walk.start * size, 0, 0, 0, peaks.data_ptr(), *(0,) * 6, *walk.words)
-        kernel.launch(x.get_device(), walk.blocks, THREADS, job)
+        job = Job.from_buffer_copy(walk.job)
+        job.x, job.peaks = address + walk.start * size, peaks.data_ptr()
+        kernel.launch_struct(x.get_device(), walk.blocks, THREADS, job)
     return peaks
 
 
 def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
     count, device = peaks.numel(), peaks.get_device()
-    words = (peaks.data_ptr(), 0 if state is None else state.data_ptr(), count)
     if state is not None and scheme.observer == "range_abs_max":
-        _observe_range.launch(device, _ceil(count * 32, THREADS), THREADS, (*words, scheme.window))
+        kernel, blocks, job = _observe_range, _ceil(count * 32, THREADS), ObserveRange()
+        job.window = scheme.window
     else:
-        options = _observer_words(scheme.observer, scheme.rate)
-        _observe.launch(device, _ceil(count, THREADS), THREADS, (*words, *options))
+        kernel, blocks, job = _observe, _ceil(count, THREADS), Observe()
+        # range_abs_max comes here only without a state, and then every observer is abs_max.
+        job.observer, job.rate = _OBSERVERS.get(scheme.observer, 0), scheme.rate
+    job.peaks, job.count = peaks.data_ptr(), count
+    if state is not None:
+        job.state = state.data_ptr()
+    kernel.launch_struct(device, blocks, THREADS, job)
     return peaks.view(torch.float32)
 
 
@@ -85,11 +121,13 @@ def measure_and_observe(x: Tensor, tiling: Tiling, state: Tensor | None, scheme:
     if not single or torch.cuda.is_current_stream_capturing():
         return observe(measure(x, tiling), state, scheme)
     scale = x.new_empty(1, dtype=torch.float32)
-    words = _zeroed_words(device, raw_stream(device))
-    pointers = (scale.data_ptr(), words.data_ptr(), 0 if state is None else state.data_ptr(), 0)
-    options = _observer_words(scheme.observer, scheme.rate)
-    job = (address, 0, 0, *pointers, 0, 0, *options, *walk.words)
-    kernel.launch(device, walk.blocks, THREADS, job)
+    job = Job.from_buffer_copy(walk.job)
+    job.x, job.scales = address, scale.data_ptr()
+    job.peaks = _zeroed_words(device, raw_stream(device)).data_ptr()
+    job.observer, job.rate = _OBSERVERS[scheme.observer], scheme.rate
+    if state is not None:
+        job.state = state.data_ptr()
+    kernel.launch_struct(device, walk.blocks, THREADS, job)
     return scale
 
 
@@ -109,24 +147,22 @@ def quantize(
     if own and not _fits_one_pass(tiling, _widest_pack(aligned, x.dtype)):
         scales, own = observe(measure(x, tiling), state, scheme), False
     output = "NOTHING" if out is None else "VALUES" if scheme.dequantize else "LEVELS"
-    extras = (own, output, unclipped is not None, tally is not None)
-    for kernel, walk in _quantizing(
-        tiling, aligned, x.dtype, scheme.format, scheme.rounding, *extras
-    ):
-        job = (
-            address + walk.start * size,
-            0 if out is None else out.data_ptr() + walk.start * size,
-            0 if unclipped is None else unclipped.data_ptr() + walk.start,
-            0 if scales is None else scales.data_ptr(),
-            0,
-            0 if state is None else state.data_ptr(),
-            0 if tally is None else tally.data_ptr(),
-            *_range_words(scheme.lowest, scheme.highest),
-            0,
-            0,
-            *walk.words,
-        )
-        kernel.launch(x.get_device(), walk.blocks, THREADS, job)
+    levels = scheme.format, scheme.rounding, scheme.lowest, scheme.highest
+    extras = own, output, unclipped is not None, tally is not None
+    for kernel, walk in _quantizing(tiling, aligned, x.dtype, *levels, *extras):
+        job = Job.from_buffer_copy(walk.job)
+        job.x = address + walk.start * size
+        if out is not None:
+            job.out = out.data_ptr() + walk.start * size
+        if unclipped is not None:
+            job.unclipped = unclipped.data_ptr() + walk.start
+        if scales is not None:
+            job.scales = scales.data_ptr()
+        if state is not None:
+            job.state = state.data_ptr()
+        if tally is not None:
+            job.tally = tally.data_ptr()
+        kernel.launch_struct(x.get_device(), walk.blocks, THREADS, job)
 
 
 @cache
@@ -150,6 +186,8 @@ def _quantizing(
     dtype: torch.dtype,
     format: str,
     rounding: str,
+    lowest: float,
+    highest: float,
     own_scales: bool,
     output: str,
     mask: bool,
@@ -170,23 +208,15 @@ def _quantizing(
         )
 
     walks = _walks(tiling, _widest_pack(aligned, dtype), tally, own_scales)
+    for job in (walk.job for walk in walks):
+        job.lowest, job.highest = lowest, highest
+        job.inverse_highest, job.lowest_ratio = 1 / highest, lowest / highest
     return [(_kernel(variant(walk), "quantize"), walk) for walk in walks]
 
 
 @cache
 def _kernel(variant: _Variant, name: str) -> Kernel:
-    return Kernel(variant.source(), name)
-
-
-@cache
-def _range_words(lowest: float, highest: float) -> tuple[int, ...]:
-    return struct.unpack("2q", struct.pack("4f", lowest, highest, 1 / highest, lowest / highest))
-
-
-@cache
-def _observer_words(observer: str, rate: float) -> tuple[int, ...]:
-    # range_abs_max comes here only without a state, and then every observer is abs_max.
-    return _OBSERVERS.get(observer, 0), *struct.unpack("q", struct.pack("d", rate))
+    return Kernel(variant.source(), name, Job)
 
 
 def _ceil(dividend: int, divisor: int) -> int:
@@ -204,8 +234,8 @@ def _fits_one_pass(tiling: Tiling, pack: int) -> bool:
     return tiling.length // (1 if tiling.length % pack else pack) in (1, 2, 4, 8, 16, 32)
 
 
-def _divisor(value: int) -> tuple[int, ...]:
-    return struct.unpack("2q", struct.pack("2Q", value, (2**64 - 1) // value))
+def _divisor(value: int) -> Any:
+    return Divisor(value=value, inverse=(2**64 - 1) // value)
 
 
 def _walks(tiling: Tiling, pack: int, reduces: bool, own_scales: bool) -> tuple[_Walk, ...]:
@@ -214,10 +244,8 @@ def _walks(tiling: Tiling, pack: int, reduces: bool, own_scales: bool) -> tuple[
 
     def runs(layout: str, start: int, count: int, pack: int, run: int) -> _Walk:
         blocks = _ceil(count // pack, TILE)
-        words = (count // pack, *_divisor(run // pack), *_divisor(tiling.scales), 0, 0, 0, 0)
-        return _Walk(
-            start, pack, layout, min(blocks, REDUCING_BLOCKS) if reduces else blocks, words
-        )
+        job = Job(packs=count // pack, run=_divisor(run // pack), count=_divisor(tiling.scales))
+        return _Walk(start, pack, layout, min(blocks, REDUCING_BLOCKS) if reduces else blocks, job)
 
     if not tiling.grouped and tiling.length == 1:
         body = elements - elements % pack
@@ -243,5 +271,6 @@ def _walks(tiling: Tiling, pack: int, reduces: bool, own_scales: bool) -> tuple[
     wanted = _ceil(REDUCING_BLOCKS if reduces else COLUMN_BLOCKS, slabs * strips)
     chunk = rows if own_scales else 32 * _ceil(rows, 32 * wanted)
     chunks = _ceil(rows, chunk)
-    words = (elements // pack, 0, 0, *_divisor(count), columns // pack, rows, chunk, chunks)
-    return (_Walk(0, pack, "COLUMNS", slabs * chunks * strips, words),)
+    job = Job(packs=elements // pack, count=_divisor(count), width=columns // pack)
+    job.rows, job.chunk, job.chunks = rows, chunk, chunks
+    return (_Walk(0, pack, "COLUMNS", slabs * chunks * strips, job),)

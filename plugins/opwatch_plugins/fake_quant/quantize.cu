@@ -39,6 +39,7 @@ struct Divisor {
   }
 };
 
+// kernels.py declares the same fields, and the compiler checks that they agree.
 struct Job {
   const void* x;
   void* out;  // may be x
@@ -47,7 +48,7 @@ struct Job {
   int* peaks;
   float* state;
   double* tally;
-  float lowest, highest, inverse_highest, lowest_ratio;  // two parameter words
+  float lowest, highest, inverse_highest, lowest_ratio;
   i64 observer;
   double rate;
   i64 packs;

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
+from typing import Any
 
 import torch
 
-from opwatch.plugin import Kernel, Slots, merged_axes, raw_stream
+from opwatch.plugin import Kernel, Slots, cuda_struct, merged_axes, raw_stream
 
 THREADS, RESIDENT, MAX_DIMS = 512, 2, 8
 _SUMMARY_WORDS = 6
@@ -28,13 +30,33 @@ _ELEMENTS = {
 
 Allocate = Callable[[tuple[int, ...], torch.dtype, torch.device, str], torch.Tensor]
 
+Dim = cuda_struct("", size=c_int64, stride=c_int64, step=c_int64)
+_LAYOUTS = {
+    False: cuda_struct("Layout", dims=c_int64),
+    True: cuda_struct("Layout", dims=c_int64, dim=Dim * MAX_DIMS),
+}
+#: The kernel's parameters, by whether it is the strided variant.
+_PARAMETERS = {
+    strided: cuda_struct(
+        "",
+        data=c_void_p,
+        size=c_int64,
+        head=c_int64,
+        rounds=c_int64,
+        table=c_void_p,
+        row=c_void_p,
+        workspace=c_void_p,
+        layout=layout,
+    )
+    for strided, layout in _LAYOUTS.items()
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     kernel: Kernel
     blocks: int
-    sizes: tuple[int, int, int]  # elements, those before the first tile, rounds of tiles
-    layout: tuple[int, ...]
+    parameters: Any  # It is cached, so a launch sets its addresses in a copy.
 
 
 def source(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: bool) -> str:
@@ -58,7 +80,9 @@ def _loads(dtype: torch.dtype, extras: bool) -> int:
 
 @cache
 def _kernel(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: bool) -> Kernel:
-    return Kernel(source(dtype, strided, histogram, fingerprint), "tensor_stats")
+    return Kernel(
+        source(dtype, strided, histogram, fingerprint), "tensor_stats", _PARAMETERS[strided]
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -78,19 +102,21 @@ def plan(
     size, width = torch.Size(shape).numel(), 16 // dtype.itemsize
     inner, inner_stride, _ = dims[0]
     strided = len(dims) > 1 or inner_stride != 1
+    parameters = _PARAMETERS[strided](size=size)
+    parameters.layout.dims = len(dims)
     if strided:
         aligned = all(n % width == 0 for n in (inner, *(stride for _, stride, _ in dims[1:])))
         tiled, head = inner_stride == 1 and aligned and not misalignment, 0
-        words = [word for dim in dims for word in dim]
-        layout = (len(dims), *words, *[0] * (3 * MAX_DIMS - len(words)))
+        parameters.layout.dim[: len(dims)] = [Dim(*axis) for axis in dims]
     else:
-        tiled, head, layout = True, min(-misalignment % 16 // dtype.itemsize, size), (1,)
+        tiled, head = True, min(-misalignment % 16 // dtype.itemsize, size)
     per_round = THREADS * width * _loads(dtype, histogram or fingerprint)
     fits_float32 = dtype.itemsize == 1 or (dtype.is_floating_point and dtype.itemsize <= 4)
     rounds = (size - head) // per_round if tiled and fits_float32 else 0
     wanted = max(rounds, -(-(size - rounds * per_round) // (4 * THREADS)), 1)
     kernel = _kernel(dtype, strided, histogram, fingerprint)
-    return Plan(kernel, min(wanted, most_blocks), (size, head, rounds), layout)
+    parameters.head, parameters.rounds = head, rounds
+    return Plan(kernel, min(wanted, most_blocks), parameters)
 
 
 class Launcher:
@@ -101,6 +127,8 @@ class Launcher:
     ) -> None:
         self._device, self._extras, self._allocate = device, (histogram, fingerprint), allocate
         self._blocks = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
+        #: Also counts those of launches that failed.
+        self.rows_taken = 0
         self._workspaces: dict[int, torch.Tensor] = {}  # by stream, since streams may overlap
         self._tables: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
@@ -115,11 +143,16 @@ class Launcher:
             shape = (1 + _SUMMARY_WORDS * self._blocks,)
             workspace = self._allocate(shape, torch.int64, self._device, "tensor_stats").zero_()
             self._workspaces[stream] = workspace
-        table = self._table(stream, dtype) if dtype.itemsize == 1 else 0
-        words = (address, *how.sizes, table, slots.take(), workspace.data_ptr(), *how.layout)
-        return how.kernel.launch(index, how.blocks, THREADS, words)
+        parameters = type(how.parameters).from_buffer_copy(how.parameters)
+        if dtype.itemsize == 1:
+            parameters.table = self._table(stream, dtype)
+        parameters.data, parameters.workspace = address, workspace.data_ptr()
+        parameters.row = slots.take()
+        self.rows_taken += 1
+        return how.kernel.launch_struct(index, how.blocks, THREADS, parameters)
 
     def _table(self, stream: int, dtype: torch.dtype) -> int:
+        """The address of the float32 value of each bit pattern of a one-byte dtype."""
         if (stream, dtype) not in self._tables:
             every = torch.arange(256, dtype=torch.uint8, device=self._device)
             self._tables[stream, dtype] = every.view(dtype).float()

@@ -49,7 +49,7 @@ class _StepArrays:
     """The records of a step as arrays."""
 
     def __init__(self, records: Records, rank: int) -> None:
-        names, kinds, _, dtypes, shapes, sizes, _ = zip(*records.sources, strict=True)
+        names, kinds, _, dtypes, shapes, sizes, *_ = zip(*records.sources, strict=True)
         self.records, self.stats = records, records.statistics
         self.names, self.kinds = np.array(names, object), np.array(kinds)
         self.numel = np.array(sizes)

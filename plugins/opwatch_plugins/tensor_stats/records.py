@@ -67,7 +67,7 @@ class Records:
 
     def _columns(self) -> dict[str, Any]:
         count = len(self.sources)
-        names, kinds, calls, dtypes, shapes, sizes, _ = map(list, zip(*self.sources, strict=True))
+        names, kinds, calls, dtypes, shapes, sizes, *_ = map(list, zip(*self.sources, strict=True))
         spelt = {dtype: str(dtype).removeprefix("torch.") for dtype in set(dtypes)}
         columns: dict[str, Any] = {
             "position": np.arange(count) + self.first_position,

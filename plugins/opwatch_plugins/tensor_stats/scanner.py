@@ -27,6 +27,7 @@ class Scanned(NamedTuple):
     shape: tuple[int, ...]
     numel: int  # the real numbers that were read
     device: int
+    row: int  # among its device's rows, of which a launch that failed leaves one unused
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class Scans:
         """Waits."""
         rows = np.empty((len(self.sources), self.width), np.int64)
         devices = np.array([source.device for source in self.sources])
+        numbers = np.array([source.row for source in self.sources])
         if self.on_host:
             rows[devices == _HOST] = self.on_host
         for device, readout in self.readouts.items():
-            mine = devices == device  # a launch that raised leaves a row over
-            rows[mine] = readout.wait().numpy()[: mine.sum()]
+            mine = devices == device
+            rows[mine] = readout.wait().numpy()[numbers[mine]]
         return rows
 
 
@@ -74,18 +76,23 @@ class StatsScanner:
         device = values.get_device() if size and values.is_cuda else _HOST
         with self._lock:
             if device == _HOST:
+                number = len(self._on_host)
                 self._on_host.append(reference.scan(values, *self._extras))
             else:
                 slots, launcher = self._gpus.get(device) or self._open(values.device)
+                number = launcher.rows_taken
                 launcher.scan(values, slots)
-            self._sources.append(Scanned(name, kind, call, dtype, shape, size, device))
+            self._sources.append(Scanned(name, kind, call, dtype, shape, size, device, number))
 
     def collect(self) -> Scans:
         """Everything since the last call. Never waits."""
         with self._lock:
             sources, on_host, self._sources, self._on_host = self._sources, self._on_host, [], []
             devices = {source.device for source in sources} - {_HOST}
-            readouts = {device: self._gpus[device][0].collect() for device in devices}
+            readouts = {}
+            for device in devices:
+                slots, launcher = self._gpus[device]
+                readouts[device], launcher.rows_taken = slots.collect(), 0
         return Scans(sources, self._width, on_host, readouts)
 
     def _open(self, device: torch.device) -> tuple[Slots, Launcher]:

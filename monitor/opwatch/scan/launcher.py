@@ -1,0 +1,126 @@
+"""Starts the scans of one GPU, and remembers which row of results belongs to which tensor."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opwatch.gpu.readout import Readout
+from opwatch.gpu.slots import Slots
+from opwatch.scan import layout
+from opwatch.scan.kernels import DENSE, JOBS, MAX_ENTRIES, STRIDED, THREADS, Strided, fitting_size
+from opwatch.scan.layout import COMPLEX, layout_of
+
+#: A tensor from `Scanner.readable`, and what its tally is to be returned with.
+Request = tuple[Tensor, Any]
+#: Rows of results, with the token and the number of samples of each.
+Collected = tuple[Readout, list[Any], list[int]]
+
+_SIZES = {entries: fitting_size(entries) for entries in range(1, MAX_ENTRIES + 1)}
+
+
+class ScanLauncher:
+    """Every row that is taken from `slots` has a token, in the same order.
+
+    All dense launches fill the same job in turn. An `alarm` is the address of one, or 0.
+    """
+
+    def __init__(self, device: int, slots: Slots) -> None:
+        self._device, self._slots, self._most_blocks = device, slots, layout.most_blocks(device)
+        self._tokens: list[Any] = []
+        self._samples: list[int] = []
+        job = JOBS[MAX_ENTRIES]()
+        self._header, self._entries = job.header, list(job.entry)
+        self._jobs = {size: kind.from_buffer(job) for size, kind in JOBS.items()}
+        self._lock = threading.Lock()  # Backward runs on several threads.
+
+    def start_one(self, tensor: Tensor, token: Any, samples: int, alarm: int) -> bool:
+        """What most ops need, in half the time of `start`. False if the tensor needs that."""
+        count, code, swap, inner, tiles, dense, _ = layout_of(
+            tensor.dtype, tensor.shape, tensor.stride()
+        )
+        if not dense or code & COMPLEX or tensor.is_neg():
+            return False
+        header, entry = self._header, self._entries[0]
+        with self._lock:
+            header.slots = self._slots.take()
+            self._tokens.append(token)
+            self._samples.append(samples)
+            header.alarm, header.samples, header.entries = alarm, samples, 1
+            entry.address, entry.count, entry.code = tensor.data_ptr(), count, code
+            entry.swap, entry.inner = swap, inner
+            entry.last_block = blocks = tiles if tiles < self._most_blocks else self._most_blocks
+            DENSE[1].launch_struct(self._device, blocks, THREADS, self._jobs[1])
+        return True
+
+    def start(
+        self, requests: Sequence[Request], samples: int, alarm: int, keep: bool
+    ) -> list[Request]:
+        """Returns the requests that remain: those of other GPUs, and copies of unreadable ones.
+
+        Without `keep`, only the alarm shows the result, and each token is the kinds to tolerate.
+        """
+        remaining: list[Request] = []
+        tokens: list[Any] = []
+        blocks, most = 0, self._most_blocks
+        with self._lock:
+            self._header.alarm, self._header.samples = alarm, samples
+            for tensor, token in requests:
+                count, code, swap, inner, tiles, dense, strided = layout_of(
+                    tensor.dtype, tensor.shape, tensor.stride()
+                )
+                if not keep or tensor.is_neg() or (code & COMPLEX and tensor.is_conj()):
+                    code |= _flags(tensor, 0 if keep else token)
+                if tensor.get_device() != self._device:
+                    remaining.append((tensor, token))
+                elif dense:
+                    blocks += tiles if tiles < most else most
+                    entry = self._entries[len(tokens)]
+                    entry.address, entry.count, entry.code = tensor.data_ptr(), count, code
+                    entry.swap, entry.inner, entry.last_block = swap, inner, blocks
+                    tokens.append(token)
+                    if len(tokens) == MAX_ENTRIES:
+                        self._launch_dense(tokens, samples, blocks, keep)
+                        tokens, blocks = [], 0
+                elif strided is None:
+                    remaining.append((tensor.contiguous(), token))
+                else:
+                    job = Strided.from_buffer_copy(strided)
+                    self._fill_header([token], samples, keep)
+                    job.header, job.address, job.code = self._header, tensor.data_ptr(), code
+                    STRIDED.launch_struct(self._device, min(tiles, most), THREADS, job)
+            if tokens:
+                self._launch_dense(tokens, samples, blocks, keep)
+        return remaining
+
+    def collect(self) -> Collected | None:
+        with self._lock:
+            if not self._tokens:
+                return None
+            collected = self._slots.collect(), self._tokens, self._samples
+            self._tokens, self._samples = [], []
+            return collected
+
+    def _launch_dense(self, tokens: list[Any], samples: int, blocks: int, keep: bool) -> None:
+        self._fill_header(tokens, samples, keep)
+        size = _SIZES[len(tokens)]
+        DENSE[size].launch_struct(self._device, blocks, THREADS, self._jobs[size])
+
+    def _fill_header(self, tokens: list[Any], samples: int, keep: bool) -> None:
+        self._header.entries = len(tokens)
+        self._header.slots = self._slots.take(len(tokens)) if keep else None
+        if keep:
+            self._tokens += tokens
+            self._samples += [samples] * len(tokens)
+
+
+def _flags(tensor: Tensor, tolerated: int) -> int:
+    negated = tensor.is_neg()
+    return (
+        tolerated << layout.TOLERATED_SHIFT
+        | negated * layout.NEGATE_REAL
+        | (negated != tensor.is_conj()) * layout.NEGATE_IMAGINARY
+    )
