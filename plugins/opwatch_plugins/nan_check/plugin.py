@@ -140,6 +140,12 @@ class NanCheck:
     def on_close(self, error: BaseException | None) -> None:
         for handle in self._hooks.values():
             handle.remove()
+        try:
+            self._finish(error)
+        finally:
+            self._tags.remove()
+
+    def _finish(self, error: BaseException | None) -> None:
         if self._judge.replay is None:
             self._explain_error(error)
         self._judge.give_up_replay(raising=error is None)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from opwatch.plugin import Alarm, Context, Place, Scanner
 from opwatch_plugins.nan_check.ledger import Ledger
@@ -140,6 +141,17 @@ class Tags:
             elif old and fresh:
                 value.valid_until = old.valid_until
         setattr(storage, self.name, value)
+
+    def remove(self) -> None:
+        """Take the tag off every storage that is still alive.
+
+        The garbage collector finds them, because a record of our own would cost every op.
+        """
+        if self.moment.pass_number < 0:  # No op was ever seen.
+            return
+        for each in gc.get_referrers(UntypedStorage):  # An instance refers to its class.
+            if type(each) is UntypedStorage:
+                vars(each).pop(self.name, None)
 
     def follow_pass(self) -> None:
         """Bring `moment` up to date with the pass that is running."""
