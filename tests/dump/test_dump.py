@@ -11,7 +11,7 @@ import xxhash
 
 import opwatch
 from dump_support import Net, batches, config, rows, train
-from opwatch import parquet_parts
+from opwatch.files import parquet_parts
 from opwatch_plugins.dump import parquet
 from probes import monitor_with
 from support import read_events

@@ -16,6 +16,7 @@ class Summary(BaseModel):
     params: int = Field(description="The parameter records that were queued.")
     dropped_samples: int = Field(description="The sample records that were dropped.")
     dropped_params: int = Field(description="The parameter records that were dropped.")
+    left_out: int = Field(description="The selected values that could not be dumped.")
     batches_without_ids: int = Field(description="The batches that `hash` passed over.")
 
 
@@ -30,6 +31,13 @@ class Dropped(WarningEvent):
     """The first record is dropped."""
 
     event: Literal["dump_dropped"]
+
+
+class LeftOut(WarningEvent):
+    """A selected value [cannot be dumped](dump.md#fields), and training goes on."""
+
+    event: Literal["dump_left_out"]
+    name: str = Field(description="The value's name.")
 
 
 class WithoutIds(WarningEvent):

@@ -5,22 +5,43 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from operator import itemgetter
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from opwatch import ConfigError, OpwatchError
+from opwatch import OpwatchError
 from opwatch.plugin import Batch, Context, Readout, Rows, Selected, Step
 from opwatch_plugins.dump import sampling
 from opwatch_plugins.dump.columns import Column, capture, describe, split
 from opwatch_plugins.dump.config import DumpConfig
+from opwatch_plugins.dump.gaps import Gaps
 from opwatch_plugins.dump.gather import Copier
 from opwatch_plugins.dump.records import Samples
 
 _NO_SAMPLES = ("param", "param_grad", "buffer", "loss")
 _NO_BATCH = Batch(None)
+
+Key = tuple[str, str]  # a field's name, and the name of one tensor that it selects
+
+
+class _Misfit(OpwatchError):
+    """A value does not divide into the samples of its batch."""
+
+
+@dataclass
+class _Doubt:
+    """A field that has never fit has too few rows. The loop may be taking the batch in parts."""
+
+    problem: str
+    wholes: set[int]  # the numbers of rows that would fit
+    rows: list[int] = field(default_factory=list)  # at each call
+
+    def is_explained(self) -> bool:
+        """Whether the last calls add up to the batch. Earlier ones may have run out of memory."""
+        return not self.wholes.isdisjoint(accumulate(reversed(self.rows)))
 
 
 @dataclass
@@ -35,20 +56,25 @@ class _Group:
     contents: list[str] | None
     loss_scale: Readout | None = None
     # (field, selected name) -> each call's place in order, and its columns by suffix
-    seen: dict[tuple[str, str], list[tuple[int, dict[str, Column]]]] = field(default_factory=dict)
+    seen: dict[Key, list[tuple[int, dict[str, Column]]]] = field(default_factory=dict)
+    #: These failed at some call, so rows that happened to fit at another may be other samples'.
+    refused: set[Key] = field(default_factory=set)
+    doubts: dict[Key, _Doubt] = field(default_factory=dict)
 
 
 class Fields:
-    def __init__(self, config: DumpConfig, context: Context, copier: Copier) -> None:
-        self._config, self._context, self._copier = config, context, copier
+    def __init__(self, config: DumpConfig, context: Context, copier: Copier, gaps: Gaps) -> None:
+        self._config, self._context, self._copier, self._gaps = config, context, copier, gaps
         self.step: Step | None = None
         self.without_ids = 0  # batches that `hash` could not look at
         self._groups: list[_Group] = []
         self._by_batch: WeakKeyDictionary[Batch, _Group] = WeakKeyDictionary()
         self._by_call: dict[tuple[bool, int], _Group] = {}  # where no batch tells the size
         self._batches = {True: 0, False: 0}  # of training and of evaluation, in this step
-        self._checked: set[tuple[str, str]] = set()
-        self._names: dict[tuple[str, str], str] = {}
+        self._refused_calls = {True: set[Key](), False: set[Key]()}  # shared by those groups
+        self._has_fit: set[Key] = set()
+        self._given_up: set[Key] = set()
+        self._names: dict[Key, str] = {}
         self._columns: dict[str, list[str]] = {name: [] for name in config.fields}
         # Backward runs on a thread for each GPU, and a signal handler may take a checkpoint.
         self._lock = threading.RLock()
@@ -59,26 +85,50 @@ class Fields:
             return
         with self._lock:
             group = self._by_batch.get(batch)
-            if group is None and batch.size is not None:
-                group = self._by_batch[batch] = self._open(batch, batch.size, selected.training)
-            # Splitting may wait for offsets on a GPU, so an empty choice is spared it.
-            if group is not None and not len(group.rows) and key in self._checked:
-                return
             try:
-                self._capture(key, selected, batch, group)
-            except OpwatchError as error:
-                raise ConfigError(
-                    f"{self._context.name}: the field {name!r} ({selected.name}, "
-                    f"{describe(selected.value)}) cannot be dumped by sample: {error}"
-                ) from None
-            self._checked.add(key)
+                if group is None and batch.size is not None:
+                    group = self._by_batch[batch] = self._open(batch, batch.size, selected.training)
+                # Splitting may wait for offsets on a GPU, so an empty choice is spared it.
+                unchosen = group is not None and not len(group.rows) and key in self._has_fit
+                if not (unchosen or key in self._given_up):
+                    self._capture(key, selected, batch, group)
+                    self._has_fit.add(key)
+            except Exception as error:
+                self._refuse(key, selected, batch, group, error)
 
-    def _capture(
-        self, key: tuple[str, str], selected: Selected, batch: Batch, group: _Group | None
+    def _refuse(
+        self, key: Key, selected: Selected, batch: Batch, group: _Group | None, error: Exception
     ) -> None:
+        value = selected.value
+        problem = (
+            f"the field {key[0]!r} ({selected.name}, {describe(value)}) "
+            f"cannot be dumped by sample: {error}"
+        )
+        never_fit = isinstance(error, _Misfit) and key not in self._has_fit
+        rows = value.size(0) if isinstance(value, torch.Tensor) and value.dim() else 0
+        if never_fit and group is not None and 0 < rows < max(wholes := _wholes(batch, group)):
+            group.doubts.setdefault(key, _Doubt(problem, wholes)).rows.append(rows)
+        elif never_fit:
+            self._give_up(key, problem, first_batch=self._batches[selected.training] <= 1)
+        elif key not in self._has_fit and self._batches[selected.training] <= 1:
+            self._gaps.raise_if_early(problem, error)
+        self._gaps.add(selected.name, problem)
+        (self._refused_calls[selected.training] if group is None else group.refused).add(key)
+
+    def _give_up(self, key: Key, problem: str, first_batch: bool) -> None:
+        """The field has no row for each sample, so a later batch could fit only by chance."""
+        if first_batch:
+            self._gaps.raise_if_early(problem, _Misfit())
+        self._given_up.add(key)
+        self._gaps.add(key[1], problem, for_good=True)
+
+    def _capture(self, key: Key, selected: Selected, batch: Batch, group: _Group | None) -> None:
         if selected.kind in _NO_SAMPLES:
-            raise OpwatchError("it has no row for each sample (parameters go under `params`)")
-        parts = split(selected.value, batch)
+            raise _Misfit("it has no row for each sample (parameters go under `params`)")
+        try:
+            parts = split(selected.value, batch)
+        except OpwatchError as error:
+            raise _Misfit(str(error)) from None
         group = group or self._group_of_call(selected, batch, next(iter(parts.values())))
         if len(group.rows):
             columns = {s: capture(rows, group.rows, self._copier) for s, rows in parts.items()}
@@ -96,6 +146,7 @@ class Fields:
         call = (selected.training, selected.call)
         if call not in self._by_call:
             self._by_call[call] = self._open(batch, len(rows), selected.training)
+            self._by_call[call].refused = self._refused_calls[selected.training]
         group = self._by_call[call]
         if len(rows) != group.size:
             raise OpwatchError(f"it has {len(rows)} rows, and an earlier field has {group.size}")
@@ -125,7 +176,7 @@ class Fields:
         self, items: list[int | str] | list[str] | None, rows: sampling.Indices, size: int, key: str
     ) -> list[str] | None:
         if items is not None and len(items) != size:
-            raise ConfigError(f"{key} has {len(items)} entries for a batch of {size} samples")
+            raise OpwatchError(f"{key} has {len(items)} entries for a batch of {size} samples")
         return None if items is None else [str(items[row]) for row in rows.tolist()]
 
     def take(self, step: int, training: bool) -> list[Samples]:
@@ -138,14 +189,24 @@ class Fields:
             kept = {batch: g for batch, g in self._by_batch.items() if g.training != training}
             self._by_batch = WeakKeyDictionary(kept)
             self._by_call = {call: g for call, g in self._by_call.items() if g.training != training}
+            self._refused_calls[training] = set()
+            for group in done:
+                self._settle_doubts(group)
             return [record for group in done for record in self._records(group, step)]
 
-    def count_anew(self, training: bool) -> None:
+    def _settle_doubts(self, group: _Group) -> None:
+        for key, doubt in group.doubts.items():
+            if not doubt.is_explained():
+                self._give_up(key, doubt.problem, first_batch=group.number == 0)
+
+    def reset_batch_count(self, training: bool) -> None:
         self._batches[training] = 0
 
     def _records(self, group: _Group, step: int) -> Iterator[Samples]:
         calls: dict[int, dict[str, Column]] = {}
         for key, by_call in group.seen.items():
+            if key in group.refused or key in self._given_up:
+                continue
             for call, (_, parts) in enumerate(sorted(by_call, key=itemgetter(0))):
                 for suffix, column in parts.items():
                     name = self._column(key, group) + suffix
@@ -158,7 +219,7 @@ class Fields:
             columns = {name: found.get(name) for name in order}
             yield Samples(*keys, group.ids, group.contents, columns, group.loss_scale)
 
-    def _column(self, key: tuple[str, str], group: _Group) -> str:
+    def _column(self, key: Key, group: _Group) -> str:
         """The field's name. If it selects several tensors, what tells them apart is added."""
         if key not in self._names:
             name, selected = key
@@ -169,3 +230,9 @@ class Fields:
                 path = ""
             self._names[key] = ".".join(filter(None, (name, path, pick)))
         return self._names[key]
+
+
+def _wholes(batch: Batch, group: _Group) -> set[int]:
+    """The rows of a value that covers the batch: one for each sample, or for each ragged value."""
+    ragged = (batch.fields[key] for key in batch.layout.ragged if key in batch.fields)
+    return {group.size, *map(len, ragged)}

@@ -12,6 +12,7 @@ from opwatch.plugin import Batch, Context, Selected, Step
 from opwatch_plugins.dump.columns import dense
 from opwatch_plugins.dump.config import DumpConfig
 from opwatch_plugins.dump.fields import Fields
+from opwatch_plugins.dump.gaps import Gaps
 from opwatch_plugins.dump.gather import Copier
 from opwatch_plugins.dump.records import Parameter
 from opwatch_plugins.dump.writer import Writer
@@ -26,15 +27,16 @@ class Dump:
         self._config, self._context = config, context
         self._is_due = config.schedule()
         self._copier = Copier(context.empty)
-        self._fields = Fields(config, context, self._copier)
+        self._gaps = Gaps(context)
+        self._fields = Fields(config, context, self._copier, self._gaps)
         self._writer = Writer(config, context)
         self._params: set[str] = set()  # dumped in this step
-        self._warned = False
+        self._warned_of_ids = False
         for name, selector in config.fields.items():
             see = partial(self._see_field, name)
             context.watch(selector, see, self._wants_fields, ragged=True)
         for glob in config.params:
-            # Also once stopped: under FSDP2 the other ranks wait for this one's shards.
+            # This goes on after the dump has stopped, since FSDP2's ranks gather shards together.
             context.watch(f"param:{glob}", self._see_parameter, self._is_due)
 
     def _wants_fields(self, step: int) -> bool:
@@ -53,13 +55,20 @@ class Dump:
         if not self._params:
             self._put_fields()
         self._params.add(name)
-        tensor: Any = selected.value.detach()
+        tensor: Any = selected.value
         if hasattr(tensor, "full_tensor"):
-            tensor = tensor.full_tensor()
+            tensor = tensor.detach().full_tensor()
         if self._context.rank != 0 or self._writer.stopped:
             return
-        dtype, values = str(tensor.dtype).removeprefix("torch."), dense(tensor)
-        snapshot = self._copier.snapshot(values[None])
+        try:
+            values = dense(tensor)
+            snapshot = self._copier.snapshot(values[None])
+        except Exception as error:
+            problem = f"the parameter {name} cannot be dumped: {error}"
+            self._gaps.raise_if_early(problem, error)
+            self._gaps.add(selected.name, problem)
+            return
+        dtype = str(tensor.dtype).removeprefix("torch.")
         device, shape = tensor.device.index or 0, tuple(values.shape)
         # One at a time, so that the queue's bound holds for a model of any size.
         self._writer.put([Parameter(self._context.step, name, device, dtype, shape, snapshot)])
@@ -67,7 +76,8 @@ class Dump:
     @hookimpl
     def on_hand_over(self, batch: Batch) -> None:
         if self._config.fields:
-            _ = batch.fields  # found now, since a loop often pops the ids before `model(**batch)`
+            # The fields are found now, since a loop often pops the ids before `model(**batch)`.
+            _ = batch.fields
 
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
@@ -77,13 +87,14 @@ class Dump:
         self._fields.step = step
         if step.replaying:
             self._fields.take(step.index, training=True)
-            self._fields.count_anew(training=True)
+            self._fields.reset_batch_count(training=True)
 
     @hookimpl
     def on_batch(self, batch: Batch) -> None:
         self._writer.put(self._fields.take(self._context.step, training=False))
         if self._fields.step is None:  # the log is muted while a step is rewound
             self._writer.check()
+            self._gaps.warn()
 
     @hookimpl
     def on_evaluation(self) -> None:
@@ -103,13 +114,17 @@ class Dump:
 
     @hookimpl
     def on_close(self, error: BaseException | None) -> None:
+        self._gaps.under_way |= error is not None  # No error of the dump may replace the run's.
         try:
-            self._end_step()  # a step that raised is the one people want
+            self._end_step()  # A step that raised is the one that people want to see.
         finally:
             counts = self._writer.close()
         self._copier.release(wait=True)
         self._context.log.info(
-            "dump_summary", **counts, batches_without_ids=self._fields.without_ids
+            "dump_summary",
+            **counts,
+            left_out=self._gaps.count,
+            batches_without_ids=self._fields.without_ids,
         )
 
     def _put_fields(self) -> None:
@@ -122,11 +137,13 @@ class Dump:
         self._params.clear()
         self._fields.step = None
         for training in (True, False):
-            self._fields.count_anew(training)
+            self._fields.reset_batch_count(training)
         self._copier.release()
+        self._gaps.under_way = True
+        self._gaps.warn()
         self._writer.check()
-        if self._fields.without_ids and not self._warned:
-            self._warned = True
+        if self._fields.without_ids and not self._warned_of_ids:
+            self._warned_of_ids = True
             self._context.log.warning(
                 "dump_without_ids",
                 message="mode: hash dumps nothing of a batch whose ids are not known; "

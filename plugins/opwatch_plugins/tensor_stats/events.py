@@ -80,7 +80,7 @@ class Files(BaseModel):
 
 
 class Unreadable(WarningEvent):
-    """A selected value, such as a meta tensor, has no numbers to read. Once for each name."""
+    """A selected value has no numbers to read, or no memory is left to scan it. Once per name."""
 
     event: Literal["tensor_stats_unreadable"]
     name: str = Field(description="The value's name.")

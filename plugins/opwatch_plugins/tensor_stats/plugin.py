@@ -63,6 +63,7 @@ class TensorStats:
         self._trends: dict[str, Trend] = {"loss": self._loss_trend, **self._layers.norms}
         self._pending = ReadoutQueue[_Pending](MOST_PENDING)
         self._evaluated = 0  # records of evaluation since the last step ended
+        self._under_way = False  # A step has ended, so the run is worth more than its statistics.
         self._unreadable: set[str] = set()
         self._selected_by: dict[str, int] = {}
         is_due = Schedule(every_steps=config.every_steps)
@@ -80,23 +81,27 @@ class TensorStats:
             return
         if self._selected_by.setdefault(selected.name, selector) != selector:
             return  # selectors may overlap
-        if isinstance(selected.value, torch.Tensor):
-            self._scan(selected, selected.name, selected.value)
-        elif hasattr(selected.value, "lengths"):  # a KeyedJaggedTensor
-            self._scan(selected, selected.name, selected.value.values())
-        elif tensors := list(tensors_in(selected.value)):
-            separator = "." if "#" in selected.name else "#"
+        name, value = selected.name, selected.value
+        if isinstance(value, torch.Tensor):
+            self._scan(selected, name, value)
+        elif hasattr(type(value), "lengths") and hasattr(type(value), "values"):
+            self._scan(selected, name, value.values())  # It is one of TorchRec's jagged tensors.
+        elif tensors := list(tensors_in(value)):
             for key, tensor in tensors:
-                self._scan(selected, f"{selected.name}{separator}{key}", tensor)
-        elif not (isinstance(selected.value, list | tuple) and not selected.value):
-            self._cannot_read(selected.name, f"a {type(selected.value).__name__} is not a tensor")
+                self._scan(selected, f"{name}{'.' if '#' in name else '#'}{key}", tensor)
+        elif not (isinstance(value, list | tuple) and not value):
+            self._cannot_read(name, f"a {type(value).__name__} is not a tensor")
 
     def _scan(self, selected: Selected, name: str, tensor: torch.Tensor) -> None:
+        scanner, values = self._scanners[selected.training], None
         try:
             values = plain_tensor(tensor)
-        except OpwatchError as error:
-            return self._cannot_read(name, str(error))
-        self._scanners[selected.training].add(name, selected.kind, selected.call, tensor, values)
+            scanner.add(name, selected.kind, selected.call, tensor, values)
+        except Exception as error:
+            # A readable tensor is refused for want of CuPy, or by too low a memory cap.
+            if values is not None and isinstance(error, OpwatchError) and not self._under_way:
+                raise
+            self._cannot_read(name, str(error))
 
     def _cannot_read(self, name: str, why: str) -> None:
         if name not in self._unreadable:
@@ -107,7 +112,8 @@ class TensorStats:
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
         if self._step is not None and self._step.index != step.index:
-            self._end_training(finished=False, applied=False)  # another plugin raised at its end
+            # Another plugin raised at the last step's end, before this one's hook ran.
+            self._end_training(finished=False, applied=False)
         self._step = step
         if step.replaying:
             self._scanners[True].collect()
@@ -121,7 +127,7 @@ class TensorStats:
     @hookimpl
     def on_step_end(self, step: Step) -> None:
         self._end_evaluation()
-        self._evaluated = 0
+        self._evaluated, self._under_way = 0, True
         loss = _own_loss(step) if self._config.warnings else None
         if loss is not None and (symptom := self._loss_trend.see(loss)):
             self._warn([symptom], step.index)
