@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from ctypes import addressof, c_int64, sizeof
 from functools import cache
 from typing import Any
 
@@ -76,7 +76,6 @@ class Kernel:
     def __init__(self, source: str, name: str, parameters: Any = None) -> None:
         self._source, self._name, self._parameters = source, name, parameters
         if parameters is not None:
-            self._size = ctypes.sizeof(parameters)
             checks[source] |= dict.fromkeys(layout_checks(name, parameters))
         self._loaded: dict[int, tuple[Any, int, int, Any]] = {}
 
@@ -92,19 +91,16 @@ class Kernel:
 
     def launch(self, index: int, blocks: int, threads: int, words: Sequence[int]) -> None:
         """The same, with the parameters as signed 64-bit integers."""
-        memory = array("q", words)
-        self._launch(index, blocks, threads, memory.buffer_info()[0], 8 * len(memory))
+        parameters = (c_int64 * len(words)).from_buffer(array("q", words))
+        self.launch_struct(index, blocks, threads, parameters)
 
     def launch_struct(self, index: int, blocks: int, threads: int, parameters: Any) -> None:
         """The same, with the declared struct. The driver has copied it when this returns."""
-        if type(parameters) is not self._parameters:
-            raise TypeError(f"the kernel {self._name} was not made with this struct")
-        self._launch(index, blocks, threads, ctypes.addressof(parameters), self._size)
-
-    def _launch(self, index: int, blocks: int, threads: int, address: int, size: int) -> None:
+        if type(parameters) is not self._parameters and self._parameters is not None:
+            raise TypeError(f"the kernel {self._name} takes only the struct that it was made with")
         driver, context, function, _ = self._loaded.get(index) or self._load(index)
         options, extra = _options.words_and_address
-        options[_POINTER_AT], options[_SIZE_AT] = address, size
+        options[_POINTER_AT], options[_SIZE_AT] = addressof(parameters), sizeof(parameters)
         stream = _torch.raw_stream(index)
         # The thread may be on another device, or be one of autograd's with no context yet.
         previous = driver.ctxGetCurrent()

@@ -38,8 +38,9 @@ def _struct_checks(kind: Any) -> Iterator[str]:
             yield _check(f"sizeof({name})", ctypes.sizeof(kind), f"the size of {name}")
         for field, inner, *_ in kind._fields_:
             if name:
-                offset = getattr(kind, field).offset
-                yield _check(f"__builtin_offsetof({name}, {field})", offset, f"{name}.{field}")
+                # NVRTC has no `offsetof`, and only its latest releases have `__builtin_offsetof`.
+                offset = f"__INTADDR__(&(({name}*)0)->{field})"
+                yield _check(offset, getattr(kind, field).offset, f"{name}.{field}")
             yield from _struct_checks(inner)
 
 

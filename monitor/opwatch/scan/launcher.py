@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opwatch.gpu.readout import Readout
@@ -25,7 +27,8 @@ _SIZES = {entries: fitting_size(entries) for entries in range(1, MAX_ENTRIES + 1
 class ScanLauncher:
     """Every row that is taken from `slots` has a token, in the same order.
 
-    All dense launches fill the same job in turn. An `alarm` is the address of one, or 0.
+    Jobs are used again, so they are filled and launched under the lock. An `alarm` is the address
+    of one, or 0.
     """
 
     def __init__(self, device: int, slots: Slots) -> None:
@@ -33,27 +36,23 @@ class ScanLauncher:
         self._tokens: list[Any] = []
         self._samples: list[int] = []
         job = JOBS[MAX_ENTRIES]()
+        # Each access to a nested struct would make a new view of it.
         self._header, self._entries = job.header, list(job.entry)
         self._jobs = {size: kind.from_buffer(job) for size, kind in JOBS.items()}
+        self._single_job = lru_cache(maxsize=4096)(self._make_single_job)
         self._lock = threading.Lock()  # Backward runs on several threads.
 
     def start_one(self, tensor: Tensor, token: Any, samples: int, alarm: int) -> bool:
         """What most ops need, in half the time of `start`. False if the tensor needs that."""
-        count, code, swap, inner, tiles, dense, _ = layout_of(
-            tensor.dtype, tensor.shape, tensor.stride()
-        )
-        if not dense or code & COMPLEX or tensor.is_neg():
+        single = self._single_job(tensor.dtype, tensor.shape, tensor.stride(), samples)
+        if single is None or tensor.is_neg():
             return False
-        header, entry = self._header, self._entries[0]
+        job, header, entry, blocks = single
         with self._lock:
-            header.slots = self._slots.take()
+            header.slots, header.alarm, entry.address = self._slots.take(), alarm, tensor.data_ptr()
             self._tokens.append(token)
             self._samples.append(samples)
-            header.alarm, header.samples, header.entries = alarm, samples, 1
-            entry.address, entry.count, entry.code = tensor.data_ptr(), count, code
-            entry.swap, entry.inner = swap, inner
-            entry.last_block = blocks = tiles if tiles < self._most_blocks else self._most_blocks
-            DENSE[1].launch_struct(self._device, blocks, THREADS, self._jobs[1])
+            DENSE[1].launch_struct(self._device, blocks, THREADS, job)
         return True
 
     def start(
@@ -65,31 +64,32 @@ class ScanLauncher:
         """
         remaining: list[Request] = []
         tokens: list[Any] = []
-        blocks, most = 0, self._most_blocks
+        blocks, most, entries = 0, self._most_blocks, self._entries
         with self._lock:
             self._header.alarm, self._header.samples = alarm, samples
             for tensor, token in requests:
-                count, code, swap, inner, tiles, dense, strided = layout_of(
-                    tensor.dtype, tensor.shape, tensor.stride()
-                )
+                memory = layout_of(tensor.dtype, tensor.shape, tensor.stride())
+                count, code, tiles, dense, swap, inner, strided = memory
                 if not keep or tensor.is_neg() or (code & COMPLEX and tensor.is_conj()):
                     code |= _flags(tensor, 0 if keep else token)
                 if tensor.get_device() != self._device:
                     remaining.append((tensor, token))
                 elif dense:
                     blocks += tiles if tiles < most else most
-                    entry = self._entries[len(tokens)]
+                    entry = entries[len(tokens)]
                     entry.address, entry.count, entry.code = tensor.data_ptr(), count, code
-                    entry.swap, entry.inner, entry.last_block = swap, inner, blocks
+                    entry.swap, entry.last_block = swap, blocks
+                    if swap:  # Otherwise the kernel does not read `inner`.
+                        entry.inner = inner
                     tokens.append(token)
-                    if len(tokens) == MAX_ENTRIES:
+                    if entry is entries[-1]:
                         self._launch_dense(tokens, samples, blocks, keep)
                         tokens, blocks = [], 0
                 elif strided is None:
                     remaining.append((tensor.contiguous(), token))
                 else:
-                    job = Strided.from_buffer_copy(strided)
                     self._fill_header([token], samples, keep)
+                    job = Strided.from_buffer_copy(strided)
                     job.header, job.address, job.code = self._header, tensor.data_ptr(), code
                     STRIDED.launch_struct(self._device, min(tiles, most), THREADS, job)
             if tokens:
@@ -103,6 +103,20 @@ class ScanLauncher:
             collected = self._slots.collect(), self._tokens, self._samples
             self._tokens, self._samples = [], []
             return collected
+
+    def _make_single_job(
+        self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], samples: int
+    ) -> tuple[Any, Any, Any, int] | None:
+        """For a dense real tensor: a job without addresses, its header, entry and blocks."""
+        memory = layout_of(dtype, shape, strides)
+        if not memory.dense or memory.code & COMPLEX:
+            return None
+        job, blocks = JOBS[1](), min(memory.tiles, self._most_blocks)
+        header, [entry] = job.header, job.entry
+        header.samples, header.entries = samples, 1
+        entry.count, entry.code, entry.last_block = memory.elements, memory.code, blocks
+        entry.swap, entry.inner = memory.swap, memory.inner
+        return job, header, entry, blocks
 
     def _launch_dense(self, tokens: list[Any], samples: int, blocks: int, keep: bool) -> None:
         self._fill_header(tokens, samples, keep)

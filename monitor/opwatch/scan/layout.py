@@ -45,11 +45,12 @@ class MemoryLayout(NamedTuple):
 
     elements: int
     code: int
-    swap: int
-    inner: int
     tiles: int
     dense: bool
-    #: For other memory, a `Strided` to copy and complete. None if there are too many dimensions.
+    #: Of dense memory, as in an `Entry`.
+    swap: int = 0
+    inner: int = 0
+    #: Of other memory, a `Strided` to copy and complete. None if there are too many dimensions.
     strided: Any = None
 
 
@@ -57,17 +58,15 @@ class MemoryLayout(NamedTuple):
 def layout_of(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> MemoryLayout:
     count = math.prod(shape)
     code = FORMATS[dtype] | (shape[0] if shape else 0) << 16
-    tiles = -(-count * dtype.itemsize // TILE_BYTES)
     dims = [(axis.size, axis.stride) for axis in reversed(merged_axes(shape, strides))]
     if (swap := _swap(dims)) is not None:
-        return MemoryLayout(count, code, *swap, tiles, dense=True)
+        return MemoryLayout(count, code, -(-count * dtype.itemsize // TILE_BYTES), True, *swap)
     strided = None
     if len(dims) <= MAX_DIMS:
         strided = Strided(count=count, code=code, dims=len(dims))
         for at, (size, stride) in enumerate(reversed(dims)):
             strided.size[at], strided.stride[at] = size, stride * dtype.itemsize
-    tiles = -(-count // STRIDED_TILE)
-    return MemoryLayout(count, code, swap=0, inner=0, tiles=tiles, dense=False, strided=strided)
+    return MemoryLayout(count, code, -(-count // STRIDED_TILE), dense=False, strided=strided)
 
 
 def _swap(dims: list[tuple[int, int]]) -> tuple[int, int] | None:

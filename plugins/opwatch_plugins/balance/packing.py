@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
+from functools import cache
 from importlib.resources import files
 from itertools import accumulate
 from operator import attrgetter
+from struct import Struct
 
 from torch import Tensor
 
@@ -28,6 +30,7 @@ _TABLES = {
     )
     for runs in (_FEW, _MANY)
 }
+_COLUMNS_AT = _TABLES[_FEW].tensor.offset
 _KERNELS = {runs: Kernel(_SOURCE, f"copy_{runs}", table) for runs, table in _TABLES.items()}
 _nbytes = attrgetter("nbytes")
 
@@ -86,6 +89,13 @@ def _made_dense(tensor: Tensor, buffer: Tensor) -> Tensor:
     return buffer.new_empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
 
 
+@cache
+def _column_writer(runs: int, count: int) -> Callable[..., None]:
+    """Writes `count` values to each of `tensor`, `offset`, `bytes` and `end_block`, in one call."""
+    column = f"{count}q{8 * (runs - count)}x"
+    return Struct(4 * column).pack_into
+
+
 def _launch(
     buffer: Tensor, offsets: Sequence[int], tensors: Sequence[Tensor], into_buffer: bool
 ) -> None:
@@ -101,8 +111,7 @@ def _launch(
         ends = list(accumulate([-(-size // _TILE_BYTES) for size in sizes]))
         table = _TABLES[runs]()
         table.count, table.buffer, table.into_buffer = count, base, into_buffer
-        table.tensor[:count] = list(map(Tensor.data_ptr, group))
-        table.offset[:count] = offsets[start : start + count]
-        table.bytes[:count], table.end_block[:count] = sizes, ends
+        addresses, places = map(Tensor.data_ptr, group), offsets[start : start + count]
+        _column_writer(runs, count)(table, _COLUMNS_AT, *addresses, *places, *sizes, *ends)
         if ends[-1]:
             _KERNELS[runs].launch_struct(device, ends[-1], _THREADS, table)

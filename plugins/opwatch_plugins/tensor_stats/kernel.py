@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -56,7 +56,7 @@ _PARAMETERS = {
 class Plan:
     kernel: Kernel
     blocks: int
-    parameters: Any  # It is cached, so a launch sets its addresses in a copy.
+    parameters: Any  # Each launch sets its own addresses in it.
 
 
 def source(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: bool) -> str:
@@ -85,7 +85,6 @@ def _kernel(dtype: torch.dtype, strided: bool, histogram: bool, fingerprint: boo
     )
 
 
-@lru_cache(maxsize=4096)
 def plan(
     dtype: torch.dtype,
     shape: tuple[int, ...],
@@ -120,13 +119,17 @@ def plan(
 
 
 class Launcher:
-    """Scans the tensors of one GPU, on the current stream."""
+    """Scans the tensors of one GPU, on the current stream. One thread may use it at a time."""
 
     def __init__(
         self, device: torch.device, histogram: bool, fingerprint: bool, allocate: Allocate
     ) -> None:
-        self._device, self._extras, self._allocate = device, (histogram, fingerprint), allocate
+        self._device, self._allocate = device, allocate
         self._blocks = RESIDENT * torch.cuda.get_device_properties(device).multi_processor_count
+        planner = partial(
+            plan, most_blocks=self._blocks, histogram=histogram, fingerprint=fingerprint
+        )
+        self._plan = lru_cache(maxsize=4096)(planner)
         #: Also counts those of launches that failed.
         self.rows_taken = 0
         self._workspaces: dict[int, torch.Tensor] = {}  # by stream, since streams may overlap
@@ -135,7 +138,7 @@ class Launcher:
     def scan(self, tensor: torch.Tensor, slots: Slots) -> None:
         """Fill the next row of `slots`."""
         address, dtype, index = tensor.data_ptr(), tensor.dtype, self._device.index
-        how = plan(dtype, tensor.shape, tensor.stride(), address % 16, self._blocks, *self._extras)
+        how = self._plan(dtype, tensor.shape, tensor.stride(), address % 16)
         if how is None:
             return self.scan(tensor.contiguous(), slots)
         stream = raw_stream(index)
@@ -143,7 +146,7 @@ class Launcher:
             shape = (1 + _SUMMARY_WORDS * self._blocks,)
             workspace = self._allocate(shape, torch.int64, self._device, "tensor_stats").zero_()
             self._workspaces[stream] = workspace
-        parameters = type(how.parameters).from_buffer_copy(how.parameters)
+        parameters = how.parameters
         if dtype.itemsize == 1:
             parameters.table = self._table(stream, dtype)
         parameters.data, parameters.workspace = address, workspace.data_ptr()
