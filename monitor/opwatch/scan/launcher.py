@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opwatch.gpu.kernel import Kernel
 from opwatch.gpu.readout import Readout
 from opwatch.gpu.slots import Slots
 from opwatch.scan import layout
@@ -22,6 +23,16 @@ Request = tuple[Tensor, Any]
 Collected = tuple[Readout, list[Any], list[int]]
 
 _SIZES = {entries: fitting_size(entries) for entries in range(1, MAX_ENTRIES + 1)}
+
+
+class _SingleJob(NamedTuple):
+    """The launch for one real tensor, complete but for its addresses."""
+
+    kernel: Kernel
+    job: Any
+    header: Any
+    entry: Any  # the part of the job that has the tensor's `address`
+    blocks: int
 
 
 class ScanLauncher:
@@ -47,12 +58,12 @@ class ScanLauncher:
         single = self._single_job(tensor.dtype, tensor.shape, tensor.stride(), samples)
         if single is None or tensor.is_neg():
             return False
-        job, header, entry, blocks = single
+        kernel, job, header, entry, blocks = single
         with self._lock:
             header.slots, header.alarm, entry.address = self._slots.take(), alarm, tensor.data_ptr()
             self._tokens.append(token)
             self._samples.append(samples)
-            DENSE[1].launch_struct(self._device, blocks, THREADS, job)
+            kernel.launch_struct(self._device, blocks, THREADS, job)
         return True
 
     def start(
@@ -106,17 +117,21 @@ class ScanLauncher:
 
     def _make_single_job(
         self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], samples: int
-    ) -> tuple[Any, Any, Any, int] | None:
-        """For a dense real tensor: a job without addresses, its header, entry and blocks."""
+    ) -> _SingleJob | None:
         memory = layout_of(dtype, shape, strides)
-        if not memory.dense or memory.code & COMPLEX:
+        if memory.code & COMPLEX or not (memory.dense or memory.strided):
             return None
-        job, blocks = JOBS[1](), min(memory.tiles, self._most_blocks)
-        header, [entry] = job.header, job.entry
-        header.samples, header.entries = samples, 1
-        entry.count, entry.code, entry.last_block = memory.elements, memory.code, blocks
-        entry.swap, entry.inner = memory.swap, memory.inner
-        return job, header, entry, blocks
+        blocks = min(memory.tiles, self._most_blocks)
+        if memory.dense:
+            kernel, job = DENSE[1], JOBS[1]()
+            [entry] = job.entry
+            entry.count, entry.code, entry.last_block = memory.elements, memory.code, blocks
+            entry.swap, entry.inner = memory.swap, memory.inner
+        else:
+            kernel, job = STRIDED, Strided.from_buffer_copy(memory.strided)
+            entry = job
+        job.header.samples, job.header.entries = samples, 1
+        return _SingleJob(kernel, job, job.header, entry, blocks)
 
     def _launch_dense(self, tokens: list[Any], samples: int, blocks: int, keep: bool) -> None:
         self._fill_header(tokens, samples, keep)

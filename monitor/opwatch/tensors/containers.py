@@ -39,6 +39,10 @@ def dotted(prefix: str, name: object) -> str:
 
 def children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, by name or position. None for anything else."""
+    if type(node) is dict:  # The plain containers come first, since most calls are for them.
+        return node.copy()
+    if type(node) is tuple or type(node) is list:
+        return dict(enumerate(node))
     if is_array(node) or isinstance(node, str):
         return None
     if isinstance(node, Mapping):
@@ -73,7 +77,7 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
         return type(node)(items.values())
     if is_list(node):
         return like(node, list(items.values()))
-    clone = copy.copy(node)  # not `replace`: __post_init__ has already run on these values
+    clone = copy.copy(node)  # `replace` would run __post_init__ on these values again.
     for name, item in items.items():
         object.__setattr__(clone, name, item)
     return clone

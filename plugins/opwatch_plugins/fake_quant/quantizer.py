@@ -77,7 +77,8 @@ class FakeQuantizer(nn.Module):
             )
         if (first := self._checkpointed.recall()) is not None:
             return first.again().run(x)
-        state = self.state if self.state.numel() else None
+        buffer = self.state  # A module takes a microsecond to look a buffer up.
+        state = buffer if buffer.numel() else None
         call = QuantizerCall(
             self._scheme, ScaleSource.OBSERVER if self.training else ScaleSource.FROZEN, state
         )

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -150,25 +149,38 @@ class Scheme(BaseModel):
         # The moving average keeps its sum and its weight; the EMA, whether it has begun.
         return {"abs_max": 1, "ema_abs_max": 2, "moving_average_abs_max": 3}[self.observer]
 
-    def tile(self, shape: Sequence[int], strides: Sequence[int]) -> tuple[Tiling, tuple[int, ...]]:
+    def tile(
+        self, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> tuple[Tiling, tuple[int, ...]]:
         """The tiling of a dense tensor, and the shape of the scales that it has."""
-        elements, group = math.prod(shape), self.group
-        if self.axis is None and group is None:
-            return Tiling(1, 1, elements, False), ()
-        axis = -1 if self.axis is None else self.axis
-        if not -len(shape) <= axis < len(shape):
-            raise QuantizerError(f"axis {axis} is out of range for the shape {list(shape)}")
-        axis %= len(shape)
-        length = shape[axis]
-        if group is None:
-            inner = strides[axis] if length > 1 else elements
-            return Tiling(elements // (length * inner or 1), length, inner, False), (length,)
-        if length % group:
-            size = f"{self.format}'s block size" if self.blocked else "group_size"
-            raise QuantizerError(
-                f"{size} {group} does not divide {length}, the length of axis {axis} "
-                f"in the shape {list(shape)}"
-            )
-        inner = math.prod(shape[axis + 1 :])
-        tiling = Tiling(elements // (group * inner or 1), group, inner, True)
-        return tiling, (*shape[:axis], length // group, *shape[axis + 1 :])
+        return _tile(shape, strides, self.axis, self.group, self.format)
+
+
+@lru_cache(maxsize=4096)
+def _tile(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    axis: int | None,
+    group: int | None,
+    format: Format,
+) -> tuple[Tiling, tuple[int, ...]]:
+    elements = math.prod(shape)
+    if axis is None and group is None:
+        return Tiling(1, 1, elements, False), ()
+    axis = -1 if axis is None else axis
+    if not -len(shape) <= axis < len(shape):
+        raise QuantizerError(f"axis {axis} is out of range for the shape {list(shape)}")
+    axis %= len(shape)
+    length = shape[axis]
+    if group is None:
+        inner = strides[axis] if length > 1 else elements
+        return Tiling(elements // (length * inner or 1), length, inner, False), (length,)
+    if length % group:
+        size = f"{format}'s block size" if format in BLOCK_SIZES else "group_size"
+        raise QuantizerError(
+            f"{size} {group} does not divide {length}, the length of axis {axis} "
+            f"in the shape {list(shape)}"
+        )
+    inner = math.prod(shape[axis + 1 :])
+    tiling = Tiling(elements // (group * inner or 1), group, inner, True)
+    return tiling, (*shape[:axis], length // group, *shape[axis + 1 :])
