@@ -172,6 +172,18 @@ def test_the_limits_are_exact(load, refusal):
     assert "more than 100,000 nodes" in refusal(wide % ("0," * 999, "0," * 994))
 
 
+def test_text_counts_each_time_that_an_alias_repeats_it(load, refusal):
+    def repeated(anchored, times):
+        return f"plugins: {{probe: {{anything: [&a {anchored}, {'*a,' * times}]}}}}"
+
+    text = "x" * 100_000
+    assert "probe" in load(repeated(text, 9)).plugins
+    for anchored in text, f"[[{text}]]", f"{{? {text} : 1}}":
+        assert "1 MiB of text, with its aliases expanded" in refusal(repeated(anchored, 10))
+    for shared in text, {text: 1}:
+        assert "1 MiB of text" in refusal({"plugins": {"probe": {"anything": [shared] * 11}}})
+
+
 def test_input_far_past_the_limits(refusal):
     assert "32 levels" in refusal("[" * 500_000)
     assert "32 levels" in refusal("a0: &a0 []\n" + "".join(map(_link, range(1, 40))))

@@ -15,6 +15,7 @@ MAX_DEPTH = 32
 MAX_NODES = 100_000
 TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
 TOO_MANY = f"the config has more than {MAX_NODES:,} nodes"
+TOO_LONG = "the config has more than 1 MiB of text"
 QUOTE_GLOBS = 'a value that starts with * needs quotes, like "*.weight"'
 
 
@@ -25,37 +26,38 @@ class _Extent:
     nodes_before: int = 0
     size: int | None = None  # None until the node has ended
     height: int = 1
-
-
-_LEAF = _Extent(size=1, height=0)
+    text_before: int = 0
+    text: int = 0  # characters
 
 
 def check_limits(events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes) -> None:
     """A pass of its own, which builds nothing and so refuses quickly."""
-    nodes = 0
+    nodes = text = 0
     entered: list[_Extent] = []  # the collections that are being read
     anchors: dict[str | None, _Extent] = {}
     for event in events:
         kind, height = type(event), 0
         if kind is yaml.ScalarEvent:
-            nodes += 1
-            anchors[event.anchor] = _LEAF
+            nodes, text = nodes + 1, text + len(event.value)
+            anchors[event.anchor] = _Extent(size=1, height=0, text=len(event.value))
         elif kind is yaml.AliasEvent:
             target = anchors.get(event.anchor)
             if target is None or target.size is None:
                 problem = "contains itself" if target else f"has no anchor; {QUOTE_GLOBS}"
                 mistakes.stop(locate(event.start_mark.line), f"the alias *{event.anchor} {problem}")
-            nodes, height = nodes + target.size, target.height
+            nodes, text, height = nodes + target.size, text + target.text, target.height
         elif isinstance(event, yaml.CollectionStartEvent):
-            entered.append(_Extent(nodes_before=nodes))
+            entered.append(_Extent(nodes_before=nodes, text_before=text))
             anchors[event.anchor] = entered[-1]
             nodes += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             left = entered.pop()
             left.size, height = nodes - left.nodes_before, left.height
+            left.text = text - left.text_before
         if height and entered:
             entered[-1].height = max(entered[-1].height, height + 1)
-        if nodes > MAX_NODES:
-            mistakes.stop(locate(event.start_mark.line), f"{TOO_MANY}, with its aliases expanded")
+        if nodes > MAX_NODES or text > MAX_BYTES:
+            problem = TOO_MANY if nodes > MAX_NODES else TOO_LONG
+            mistakes.stop(locate(event.start_mark.line), f"{problem}, with its aliases expanded")
         if len(entered) + height > MAX_DEPTH:
             mistakes.stop(locate(event.start_mark.line), TOO_DEEP)

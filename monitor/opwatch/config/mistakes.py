@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from opwatch.errors import ConfigError
-from opwatch.text import printable, shorten
+from opwatch.text import inline, printable, shorten
 
 MAX_SHOWN = 100
 
@@ -30,8 +30,10 @@ class Mistakes:
         self._found: list[tuple[float, str]] = []
 
     def add(self, place: Place | None, keys: Keys, problem: str) -> None:
-        path = shorten(".".join(map(str, keys)))
-        message = ": ".join(filter(None, (str(place or ""), path, problem.replace("\n", "\n  "))))
+        path = shorten(inline(".".join(map(str, keys))))
+        message = ": ".join(
+            filter(None, (inline(str(place or "")), path, problem.replace("\n", "\n  ")))
+        )
         if place is not None and place.text.strip():
             message += f"\n    {shorten(place.text.strip(' '))}"
         self._found.append((place.line if place and place.line else float("inf"), message))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opwatch.config.limits import MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_MANY
+from opwatch.config.limits import MAX_BYTES, MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_LONG, TOO_MANY
 from opwatch.config.mistakes import Mistakes, Place
 
 
@@ -19,13 +19,19 @@ class Node:
 
 
 def from_python(config: Mapping[str, Any], mistakes: Mistakes) -> Node:
-    nodes = 0
+    nodes = text = 0
 
     def convert(value: Any, depth: int) -> Node:
-        nonlocal nodes
+        nonlocal nodes, text
         nodes += 1
+        if isinstance(value, str | bytes):
+            text += len(value)
+        elif isinstance(value, Mapping):
+            text += sum(len(str(key)) for key in value)
         if nodes > MAX_NODES:
             mistakes.stop(None, TOO_MANY)
+        if text > MAX_BYTES:
+            mistakes.stop(None, TOO_LONG)
         if not isinstance(value, Mapping | list | tuple):
             return Node(value, text=str(value) if type(value) in (int, str) else None)
         if depth > MAX_DEPTH:
