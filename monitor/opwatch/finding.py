@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opwatch.encoding import plain
-from opwatch.text import shorten
+from opwatch.text import inline, shorten
 
 _COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}
 _SHOWN = 8
@@ -69,8 +69,8 @@ class Finding:
             "note": self.note,
             "bundle": self.bundle,
         }
-        lines = [f"  {name:8} {text}" for name, text in rows.items() if text]
-        return "\n".join([self._headline(), *lines])
+        lines = [f"  {name:8} {inline(text)}" for name, text in rows.items() if text]
+        return "\n".join([inline(self._headline()), *lines])
 
     def _headline(self) -> str:
         what = "NaN" if self.kind == "nan" else "Infinity"

@@ -26,5 +26,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def inline(text: str) -> str:
+    """The same with line feeds escaped too, for a name or an id within a line."""
+    return printable(text).replace("\n", r"\n")
+
+
 def shorten(text: str, width: int = 120) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."

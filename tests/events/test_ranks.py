@@ -1,11 +1,16 @@
 """However the ranks are launched, they share one folder, run id and attempt."""
 
+import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
+from opwatch.distributed import rounds
 from opwatch.events.writer import EventLog
 from support import read_events
 
@@ -145,3 +150,77 @@ def test_a_launcher_that_only_sets_variables(tmp_path, monkeypatch):
     assert [attempts(run) for run in tmp_path.glob("runs/*")] == [{0: [0, 1]}] * 2
     assert attempts("named") == {0: [0, 1], 1: [0, 1]}
     assert len({read_events(run)[0]["run_id"] for run in tmp_path.glob("runs/*")}) == 2
+
+
+ELASTIC_WORKER = """
+import os, sys, time
+from pathlib import Path
+
+import torch.distributed
+
+from opwatch.events.writer import EventLog
+
+machine = sys.argv[1]
+first = not Path(f"began-{machine}").exists()
+for run_dir in None, Path("named"):
+    log = EventLog(run_dir, lambda: 0)
+    log.logger(None).info("start")
+    log.logger(None).info("step")
+Path(f"began-{machine}").touch()
+while first:
+    if machine == "b" and Path("began-a").exists():
+        os._exit(1)
+    time.sleep(0.05)
+"""
+
+
+def test_machines_whose_agents_count_restarts_differently(tmp_path):
+    """The healthy machine's agent restarts its worker too, and does not count that."""
+    (tmp_path / "worker.py").write_text(ELASTIC_WORKER)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
+    command += [
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--local-addr=127.0.0.1",
+    ]
+    agents = [
+        subprocess.Popen([*command, f"--rdzv-conf=is_host={int(name == 'a')}", "worker.py", name])
+        for name in "ab"
+    ]
+    try:
+        assert [agent.wait(240) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    (default,) = tmp_path.glob("runs/*")
+    assert attempts(default) == attempts("named") == {0: [0, 1], 1: [0, 1]}
+
+
+# Each round lists the processes that reach the monitor: rank, machine and the agent's count.
+@pytest.mark.parametrize(
+    "history",
+    [
+        [["0 a 0", "1 b 0"], ["0 a 0", "1 b 1"], ["1 b 1", "0 a 1"]],
+        [["0 a 0", "1 b 0"], ["0 b 1", "1 a 0"]],
+        [["0 a 0", "1 b 0"], ["2 c 0", "0 a 0", "1 b 0"]],
+        [["0 a 0"], ["1 a 1", "0 a 1"]],
+        [["0 a 0"], ["1 b 1", "0 a 0"]],
+        [["0 a 0", "1 b 1"]],
+    ],
+    ids=["in turn", "ranks swap", "one joins", "early death", "early death alone", "none began"],
+)
+def test_rounds(history, monkeypatch):
+    store = dist.HashStore()
+    Path("logs").mkdir()
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "logs/error.json")
+    for number, processes in enumerate(history):
+        os.utime("logs", (time.time(), time.time()))
+        for process in processes * 2:  # each enters two monitors
+            rank, machine, restarts = process.split()
+            monkeypatch.setattr(rounds, "_PROCESS", f"{number} {process}")
+            monkeypatch.setenv("GROUP_RANK", machine)
+            assert (
+                rounds.find_round(store, int(rank), max(len(processes), 2), int(restarts)) == number
+            )

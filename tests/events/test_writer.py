@@ -1,6 +1,9 @@
 import dataclasses
+import errno
 import json
+import os
 import resource
+import shutil
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +15,9 @@ import structlog
 import torch
 
 from opwatch import ConfigError
+from opwatch.events import folder
 from opwatch.events.writer import EventLog
+from opwatch.finding import Finding
 from support import read_events
 
 NAN, INF = float("nan"), float("inf")
@@ -204,3 +209,69 @@ def test_a_disk_that_fills_and_is_freed(log, capsys):
     assert [event["step"] for event in kept] == list(range(len(kept)))
     assert (lost["event"], lost["count"], last["step"]) == ("events_lost", 10 - len(kept), 10)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_a_file_system_without_locks(monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    for function in "flock", "lockf":
+        monkeypatch.setattr(f"fcntl.{function}", refuse)
+    Path("run").mkdir()
+    Path("run/.attempts.lock").touch()  # as the first release leaves it
+    test_runs_at_once_never_share_an_attempt()
+
+
+def test_a_rank_that_was_killed_at_the_ledger_holds_nobody_up(monkeypatch):
+    monkeypatch.setattr(folder, "ABANDONED_S", 0.1)
+    Path("run").mkdir()
+    Path("run/.attempts.busy").write_text("1\nanother-machine\n")
+    assert one_event(Path("run")).attempt == 0
+
+
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda: shutil.rmtree("run"),
+        lambda: Path("run").rename("trash"),
+        lambda: Path("run/events-000.jsonl").unlink(),
+    ],
+)
+def test_a_deleted_log_begins_again(log, capsys, remove):
+    log.logger(None).info("start", script="train.py")
+    log.logger(None).info("step", step=0)
+    remove()
+    log.logger("mine").info("seen", step=1)
+    log.logger(None).info("step", step=1)
+    events = read_events("run")
+    assert [event["event"] for event in events] == ["start", "log_restarted", "seen", "step"]
+    assert events[0]["script"] == "train.py"
+    assert capsys.readouterr().err.count("events-000.jsonl was deleted or moved") == 1
+    later = one_event(Path("run"))
+    assert (later.attempt, later.run_id) == (1, log.run_id)
+
+
+def test_a_run_that_moved_into_a_deleted_folder_keeps_its_attempt(log):
+    log.logger(None).info("step")
+    shutil.rmtree("run")
+    one_event(Path("run"))
+    log.logger(None).info("step")
+    seen = [(event["event"], event["attempt"]) for event in read_events("run")]
+    assert seen == [("step", 0), ("log_restarted", 1), ("step", 1)]
+
+
+def test_a_line_feed_in_an_id_or_a_name_stays_on_its_line(capsys):
+    name = "a\nb"
+    log = EventLog(Path(name), step=lambda: 0)
+    log.logger(None).info("start")
+    mine = log.logger("mine")
+    mine.warning("odd", message=f"{name} is slow", found={"names": [name]})
+    mine.warning(name, module=name)
+    finding = Finding(step=0, rank=0, phase="input", kind="nan", tensor=name, samples=[name])
+    mine.error("nonfinite", message=str(finding))
+    mine.warning("odd", message="x\nopwatch: not from us")
+    log.close()
+    *lines, _, posing = capsys.readouterr().err.splitlines()
+    assert [r"a\nb" in line for line in lines] == [True] * 6
+    assert posing.startswith(" ")

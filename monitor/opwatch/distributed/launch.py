@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from opwatch.distributed.rounds import find_round
+
 _JOB_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -31,7 +33,8 @@ class Launch:
     name: str
     rank: int = 0
     world_size: int = 1
-    restart: int = 0
+    restart: int = 0  # above 0 after a restart, but each machine may have its own count
+    round: int = 0  # higher after each restart that keeps the name, and the same on all ranks
     unique: bool = True  # False: the next launch of the same command may have the same name
 
 
@@ -59,11 +62,15 @@ def find_launch(proposal: str) -> Launch | None:
         return None
     restart = _number("TORCHELASTIC_RESTART_COUNT") or 0
     with suppress(RuntimeError):  # the store is gone
-        if (store := _shared_store(group is not None and world_size > 1)) is not None:
-            name = store.compare_set("opwatch/launch", "", proposal).decode()
-            return Launch(name, rank, world_size, restart)
+        if (store := _agent_store()) is not None:
+            number = find_round(store, rank, world_size, restart)
+            return Launch(_name(store, proposal), rank, world_size, max(restart, number), number)
+        if group is not None and world_size > 1:
+            from opwatch import _torch
+
+            return Launch(_name(_torch.default_store(), proposal), rank, world_size, restart)
     if world_size == 1:
-        return Launch(proposal)
+        return Launch(proposal, restart=restart)
     job = _digest(*(os.environ.get(variable) for variable in _JOB_VARIABLES))
     return Launch(f"job-{job}", rank, world_size, restart, unique=False)
 
@@ -86,19 +93,17 @@ def spawn_name() -> str | None:
     return f"spawn-{_digest(bytes(process.authkey), parent, number - process._args[1])}"
 
 
-def _shared_store(in_group: bool) -> Any:
+def _agent_store() -> Any:
+    """torchrun serves this one before any worker starts, and keeps it over restarts."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None:
-        return None
     host, port = os.environ.get("MASTER_ADDR"), _number("MASTER_PORT")
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and host and port:
-        # torchrun serves this one before any worker starts, and keeps it over restarts.
+    if distributed and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and host and port:
         return distributed.TCPStore(host, port, timeout=timedelta(seconds=30))
-    if in_group:
-        from opwatch import _torch
-
-        return _torch.default_store()
     return None
+
+
+def _name(store: Any, proposal: str) -> str:
+    return str(store.compare_set("opwatch/launch", "", proposal).decode())
 
 
 def _number(variable: str) -> int | None:

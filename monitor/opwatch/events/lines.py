@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,8 @@ class LineFile:
     """Each line is one unbuffered write, so a killed process has lost none."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("a+b", buffering=0)
+        self._path, self._file = path, path.open("a+b", buffering=0)
+        self._opened = os.fstat(self._file.fileno())
         self._cut_off = False
         if size := self._size():
             self._file.seek(size - 1)
@@ -28,6 +30,13 @@ class LineFile:
                 self._take_back(written)
             raise
         self._cut_off = False
+
+    def is_gone(self) -> bool:
+        """Whether its path leads to no file or to another one. Writing would still succeed."""
+        try:
+            return not os.path.samestat(self._path.stat(), self._opened)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def close(self) -> None:
         self._file.close()

@@ -52,6 +52,10 @@ class Membership:
         """No group has come in time, so this process is a run of its own."""
         self._join(Launch(new_name()), self.attempt.run_dir if self._forecast_used else None)
 
+    def rejoin(self) -> None:
+        """The folder has been deleted, and the ledger with it."""
+        self.attempt = folder.rejoin(self.attempt, self.launch)
+
     def follow_group(self) -> bool:
         """Join the run of a process group that has appeared. Whether anything changed."""
         if self._group_seen or (position := group_position()) is None:

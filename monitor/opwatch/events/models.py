@@ -176,3 +176,9 @@ class EventsLost(WarningEvent):
 
     event: Literal["events_lost"]
     count: int = Field(description="How many were lost.")
+
+
+class LogRestarted(WarningEvent):
+    """The rank's file was deleted or moved. The new one begins with a copy of `start`."""
+
+    event: Literal["log_restarted"]

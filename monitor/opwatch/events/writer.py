@@ -20,6 +20,7 @@ from opwatch.events import console
 from opwatch.events.folder import events_path
 from opwatch.events.lines import LineFile
 from opwatch.events.membership import Membership
+from opwatch.text import inline
 
 SCHEMA_VERSION = 1
 
@@ -56,7 +57,7 @@ class EventLog:
         self._held: list[Event] = []
         self._start: Event | None = None
         self._lost = 0
-        self._warned = self._closed = False
+        self._warned = self._closed = self._in_burst = False
 
     @property
     def run_dir(self) -> Path:
@@ -145,6 +146,7 @@ class EventLog:
         if event.level not in QUIET_LEVELS:
             console.say(console.render(self._head(event), event.fields, launch.world_size > 1))
         try:
+            self._replace_if_gone(event)
             if self._lost:
                 message = f"{self._lost} events could not be written"
                 fields = {"count": self._lost, "message": message}
@@ -159,6 +161,22 @@ class EventLog:
                     f"warning: cannot write {events_path(attempt.run_dir, launch.rank)}: "
                     f"{error.strerror}. Training goes on; events are lost until the disk takes them"
                 )
+
+    def _replace_if_gone(self, event: Event) -> None:
+        # Asking a network file system is slow, so a burst of plugins' records asks only once.
+        is_record = event.plugin is not None and event.level in QUIET_LEVELS
+        asked, self._in_burst = self._in_burst and is_record, is_record
+        if asked or self._file is None or not self._file.is_gone():
+            return
+        self._member.rejoin()
+        self._close_file()
+        path = events_path(self._member.attempt.run_dir, self._member.launch.rank)
+        message = f"{inline(str(path))} was deleted or moved; a new log begins there"
+        if self._start is not None:
+            self._append(self._start)
+        self._write(
+            Event("log_restarted", _now(), "warning", event.step, None, {"message": message})
+        )
 
     def _append(self, event: Event) -> None:
         line = self._head(event)
