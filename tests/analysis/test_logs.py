@@ -52,7 +52,7 @@ def test_a_run_that_is_still_being_written(cli):
             seen.extend([opwatch.load_run("run"), cli("report", "run")[1]])
 
     train("run", {"tensor_stats": STATS}, before=look)
-    assert "has not ended (still running, or killed) after 3 steps" in seen[1]
+    assert "is still running after 3 steps" in seen[1]
     assert seen[0].steps.max("step").fetchall() == [(2,)]
     assert "finished after 6 steps" in cli("report", "run")[1]
 

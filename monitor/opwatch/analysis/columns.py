@@ -22,7 +22,7 @@ HEAD = {
     "run_id": "VARCHAR",
     "schema_version": "INTEGER",
 }
-STEP = {"loss": "DOUBLE", "duration_s": "DOUBLE", "skipped": "BOOLEAN"}
+STEP = {"loss": "DOUBLE", "duration_s": "DOUBLE", "skipped": "BOOLEAN", "data_wait_s": "DOUBLE"}
 STATS = {
     "position": "BIGINT",
     "name": "VARCHAR",

@@ -1,142 +1,168 @@
-"""Parses event files once, a block at a time, into Parquet files in the scratch folder."""
+"""Reads a folder's event files, each time as far as they have come, and each line only once."""
 
 from __future__ import annotations
 
 import codecs
-import json
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from opwatch.analysis import columns, sql
-from opwatch.analysis.database import THREADS, Database
-from opwatch.analysis.parts import refuse_newer
+from opwatch.analysis import columns, event_blocks, sql
+from opwatch.analysis.database import THREADS, Database, Row
+from opwatch.analysis.event_blocks import LINES_NAMED, LOG, STATS, Block, Parsed
+from opwatch.analysis.store import Store
 from opwatch.errors import OpwatchError
-from opwatch.events.writer import SCHEMA_VERSION
+from opwatch.events.folder import EVENT_FILES
 
 BLOCK_BYTES = 32 << 20
-LINES_NAMED = 5  # of the damaged ones in each file
-# Statistics are most of a log, so they keep only their columns. The rest keeps its JSON too.
-LOG = columns.HEAD | columns.STEP | {"data": "JSON"}
-STATS = columns.HEAD | columns.STATS
+_MARK_BYTES = 1024
+_LOWEST = ("first_step", "first_time")
+_HIGHEST = ("last_step", "last_time", "highest_step", "last_event")
 
 
-class _Block(NamedTuple):
-    path: Path
-    start: int
-    stop: int
-    stats_file: Path
-
-
-class _Read(NamedTuple):
-    lines: int
-    damaged: list[int]
-    log: pa.Table
-    has_stats: bool
+class Replaced(OpwatchError):
+    """A file no longer begins with what was read from it."""
 
 
 @dataclass
 class Damage:
     file: str
-    count: int
-    first_lines: list[int]
+    count: int = 0
+    first_lines: list[int] = field(default_factory=list)
+
+    def add(self, count: int, lines: Iterable[int]) -> None:
+        self.count += count
+        self.first_lines = sorted([*self.first_lines, *lines])[:LINES_NAMED]
 
 
-class Parsed(NamedTuple):
-    """Queries for the statistics and for all other events, and what was neither."""
+@dataclass
+class EventFile:
+    damage: Damage
+    offset: int = 0
+    mark: bytes = b""  # the bytes before `offset`
+    lines: int = 0
+    # For each attempt and rank: how many lines, the first few, and the span of steps and times.
+    tallies: dict[tuple[int, int], Row] = field(default_factory=dict)
 
-    stats: str
-    log: str
-    damage: list[Damage]
 
+class EventFiles:
+    def __init__(
+        self, database: Database, run_dir: Path, scratch: Path, unneeded: Collection[str]
+    ) -> None:
+        self.files: dict[Path, EventFile] = {}
+        self.starts: dict[int, Row] = {}  # of each attempt's lowest rank
+        self._database, self._run_dir = database, run_dir
+        self._wanted = {k: kind for k, kind in (STATS | columns.STEP).items() if k not in unneeded}
+        # Steps stand apart, so that a search for other events need not pass over them.
+        self._stats, self._steps, self._others = (Store(scratch) for _ in range(3))
+        self._serial = 0
 
-def parse(database: Database, paths: list[Path], folder: Path, unneeded: Collection[str]) -> Parsed:
-    folder.mkdir()
-    wanted = {name: kind for name, kind in (STATS | columns.STEP).items() if name not in unneeded}
-    spans = [(path, *span) for path in paths for span in pairwise(_bounds(path))]
-    blocks = [_Block(*span, folder / f"{index}.parquet") for index, span in enumerate(spans)]
-    damage = {path: Damage(path.name, 0, []) for path in paths}
-    lines_before = dict.fromkeys(paths, 0)
-    log_file, log, stats_files = folder / "log.parquet", None, []
-    with ExitStack() as undo:
+    def read(self, whole_lines: bool) -> float | None:
+        """None if nothing is new, and else the lowest step that has new records, or infinity.
+
+        With `whole_lines`, a line that is still being written is left for the next time.
+        """
+        blocks = []
+        for path in sorted({*self._run_dir.glob(EVENT_FILES), *self.files}):
+            known = self.files.setdefault(path, EventFile(Damage(path.name)))
+            blocks += [Block(path, *span) for span in pairwise(_bounds(path, known, whole_lines))]
+        changed_from = math.inf
         pool = ThreadPoolExecutor(THREADS)
-        undo.callback(pool.shutdown, cancel_futures=True)
-        results = pool.map(partial(_read_block, database, wanted), blocks)
-        for block in database.progress.over("reading events", blocks):
-            read, found = next(results), damage[block.path]
-            found.count += len(read.damaged)
-            named = read.damaged[: LINES_NAMED - len(found.first_lines)]
-            found.first_lines += [lines_before[block.path] + index + 1 for index in named]
-            lines_before[block.path] += read.lines
-            log = log or undo.enter_context(pq.ParquetWriter(log_file, read.log.schema))
-            log.write_table(read.log)
-            stats_files += [block.stats_file] * read.has_stats
-    stats = [f"FROM {sql.read_parquet(stats_files)}"] if stats_files else []
-    others = f"SELECT * REPLACE (data::JSON AS data) FROM {sql.read_parquet([log_file])}"
-    return Parsed(
-        sql.union([sql.no_rows(STATS), *stats]),
-        sql.union([sql.no_rows(LOG), *([others] if log else [])]),
-        [found for found in damage.values() if found.count],
-    )
+        try:
+            # A few blocks at a time, lest parsed ones pile up in memory.
+            batches = [blocks[at : at + 4 * THREADS] for at in range(0, len(blocks), 4 * THREADS)]
+            results = (parsed for batch in batches for parsed in pool.map(self._parse, batch))
+            for block in self._database.progress.over("reading events", blocks):
+                changed_from = min(changed_from, self._take(self.files[block.path], next(results)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return changed_from if blocks else None
+
+    def stats(self) -> str:
+        return sql.union([sql.no_rows(STATS), *self._stats.selects()])
+
+    def log(self) -> str:
+        """All other events. `serial` numbers those that are no steps, in the order of reading."""
+        typed = "* REPLACE (data::JSON AS data)"
+        return sql.union(
+            [sql.no_rows(LOG), *self._others.selects(typed), *self._steps.selects(typed)]
+        )
+
+    def _parse(self, block: Block) -> Parsed:
+        parsed = event_blocks.parse(self._database, self._wanted, block)
+        return parsed._replace(
+            stats=self._stats.prepare(parsed.stats), steps=self._steps.prepare(parsed.steps)
+        )
+
+    def _take(self, file: EventFile, parsed: Parsed) -> float:
+        serials = pa.array(np.arange(len(parsed.others)) + self._serial)
+        self._serial += len(serials)
+        self._others.add(self._others.prepare(parsed.others.append_column("serial", serials)))
+        self._steps.add(parsed.steps)
+        self._stats.add(parsed.stats)
+        for start in parsed.starts:
+            if start["rank"] <= self.starts.get(start["attempt"], start)["rank"]:
+                self.starts[start["attempt"]] = start
+        file.damage.add(len(parsed.damaged), (file.lines + at + 1 for at in parsed.damaged))
+        for tally in parsed.tallies:
+            tally["lines"] = [file.lines + at + 1 for at in tally["lines"]]
+            key = tally["attempt"], tally["rank"]
+            file.tallies[key] = merged([file.tallies[key], tally]) if key in file.tallies else tally
+        file.lines += parsed.lines
+        steps = (tally["changed_from"] for tally in parsed.tallies)
+        return min((step for step in steps if step is not None), default=math.inf)
 
 
-def _bounds(path: Path) -> Iterator[int]:
-    """Offsets of line starts. A file that is still growing ends where it ends now."""
+def merged(tallies: list[Row]) -> Row:
+    def known(key: str) -> list[Any]:
+        return [tally[key] for tally in tallies if tally[key] is not None]
+
+    total: Row = {key: min(known(key), default=None) for key in _LOWEST}
+    for key in _HIGHEST:
+        total[key] = max(known(key), default=None)
+    total["lines"] = [line for tally in tallies for line in tally["lines"]][:LINES_NAMED]
+    return tallies[0] | total | {"count": sum(tally["count"] for tally in tallies)}
+
+
+def _bounds(path: Path, known: EventFile, whole_lines: bool) -> Iterator[int]:
+    """Offsets of line starts, from `known.offset`, which moves to the last one."""
     try:
         with path.open("rb") as file:
-            size = path.stat().st_size
-            offset = 3 * (file.read(3) == codecs.BOM_UTF8)
+            if _mark(file, known.offset) != known.mark:
+                raise Replaced(f"{path} was replaced while it was being read")
+            size = file.seek(0, 2)
+            if whole_lines:
+                size = _after_last_line(file, known.offset, size)
+            file.seek(0)
+            offset = known.offset or 3 * (file.read(3) == codecs.BOM_UTF8)
             while offset < size:
                 yield offset
                 file.seek(offset + BLOCK_BYTES)
                 file.readline()
                 offset = file.tell()
             yield size
+            known.offset, known.mark = size, _mark(file, size)
     except OSError as error:
-        raise OpwatchError(f"cannot read {path}: {error.strerror}") from None
+        kind = Replaced if known.offset else OpwatchError
+        raise kind(f"cannot read {path}: {error.strerror}") from None
 
 
-def _lines(block: _Block) -> pa.Array:
-    """Without a copy, and without an empty last line: one bad line slows its neighbours down."""
-    with pa.OSFile(str(block.path)) as file:
-        file.seek(block.start)
-        data = file.read_buffer(block.stop - block.start)
-    feeds = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n"))
-    offsets = np.r_[0, feeds + 1, data.size]
-    buffers = [None, pa.py_buffer(offsets), data]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+def _mark(file: BinaryIO, offset: int) -> bytes:
+    start = file.seek(max(offset - _MARK_BYTES, 0))
+    return file.read(offset - start)
 
 
-def _read_block(database: Database, wanted: Mapping[str, str], block: _Block) -> _Read:
-    lines = _lines(block)
-    with database.connection.cursor() as cursor:
-        cursor.register("block", pa.table({"line": lines}))
-        parsed = cursor.sql(
-            f"""SELECT *, event NOT NULL AND rank NOT NULL AND attempt NOT NULL AS sound,
-                sound AND event = 'tensor_stats' AND name NOT NULL AS is_stats
-            FROM (
-                SELECT unnest(try(json_transform(decode(line), '{json.dumps(wanted)}'))) FROM block
-            )"""
-        )
-        table = pa.table(parsed)
-    refuse_newer(block.path, pc.max(table["schema_version"]).as_py() or 0, SCHEMA_VERSION)
-    sound, is_stats = (table[name].to_numpy() for name in ("sound", "is_stats"))
-    if has_stats := bool(is_stats.any()):
-        stats = table.select([name for name in STATS if name in wanted]).filter(is_stats)
-        repeated = ["event", "level", "plugin", "run_id", "name", "kind", "dtype"]
-        pq.write_table(stats, block.stats_file, use_dictionary=repeated, write_statistics=["step"])
-    others = np.flatnonzero(sound & ~is_stats)
-    log = table.select([name for name in LOG if name in wanted]).take(others)
-    log = log.append_column("data", lines.take(others).cast(pa.large_string()))
-    damaged = [index for index in np.flatnonzero(~sound).tolist() if lines[index].as_py().strip()]
-    return _Read(len(lines), damaged, log, has_stats)
+def _after_last_line(file: BinaryIO, low: int, high: int) -> int:
+    while high > low:
+        start = file.seek(max(high - (1 << 16), low))
+        if (feed := file.read(high - start).rfind(b"\n")) >= 0:
+            return start + feed + 1
+        high = start
+    return low

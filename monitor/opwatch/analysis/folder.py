@@ -3,23 +3,47 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opwatch.analysis import columns, event_files, parts, sql
+from opwatch.analysis import columns, parts, sql
+from opwatch.analysis.attempts import Attempt, take_census
 from opwatch.analysis.database import Database, Row
-from opwatch.analysis.wording import counted, ranges
-from opwatch.errors import OpwatchError
-from opwatch.events.folder import EVENT_FILES
+from opwatch.analysis.event_files import EventFiles
+from opwatch.analysis.parts import Part, Parts
+from opwatch.analysis.wording import counted, ranges, some
+from opwatch.errors import ConfigError, OpwatchError
+from opwatch.events.folder import EVENT_FILES, LEDGER, Seat, read_seats
+from opwatch.events.liveness import is_alive
 
+# Of each kind of Parquet file, this much is checked even if its values are not asked for.
+CHECKED_BYTES = 64 << 20
 _KEYS = columns.WHERE | {"plugin": "VARCHAR"}
+# The views that Parquet files add to, with those files and their columns.
+_IN_PARTS = {
+    "stats": (parts.STATS, columns.STATS),
+    "fields": (parts.FIELDS, columns.SAMPLE),
+    "params": (parts.PARAMS, columns.PARAM),
+}
+
+
+class NoEvents(OpwatchError):
+    """The folder is a run's, and has nothing to read so far."""
 
 
 class Folder:
-    """Has every view but `events`, and `log`: the events other than statistics, as they are."""
+    """The latest run in a folder, or with `FOLDER@N` the run up to attempt N.
+
+    Has every view but `events`, and `log`: the events other than statistics, as they are.
+    `every_steps` and `every_stats` also hold the rows that a later attempt has replaced.
+    Call `check` before reading values from `stats`, `fields` or `params`.
+    """
 
     def __init__(
         self,
@@ -27,40 +51,71 @@ class Folder:
         path: str | os.PathLike[str],
         schema: str = "main",
         unneeded: Collection[str] = (),
+        growing: bool = False,
     ) -> None:
         """`unneeded` columns of `stats` may be left null, which makes the reading quicker."""
-        self.database, self.schema, self.path = database, schema, _run_dir(Path(path).expanduser())
-        absolute = self.path.absolute()
-        self.damaged_files: list[str] = []
+        self.database, self.schema, self._growing = database, schema, growing
+        self.path, self._asked = locate(path)
+        self.name = str(self.path) if self._asked is None else f"{self.path}@{self._asked}"
+        self.attempts: list[int] = []
+        #: Records from this step on may differ from what they were before the last `refresh`.
+        self.changed_from = -math.inf
         database.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
-        files = sorted(absolute.glob(EVENT_FILES))
-        logged_stats, log, self.damaged_lines = event_files.parse(
-            database, files, database.scratch / schema, unneeded
-        )
-        self._view("logged_stats", logged_stats)
-        self._view("log", log)
-        self._read_attempts()
+        (scratch := database.scratch / schema).mkdir()
+        self._absolute = self.path.absolute()
+        self._events = EventFiles(database, self._absolute, scratch, unneeded)
+        readable = sql.readable(self._absolute, scratch / "run")
+        self._parts = {
+            view: Parts(readable, pattern, {*own}) for view, (pattern, own) in _IN_PARTS.items()
+        }
+        self.refresh()
 
-        database.progress.stage("reading Parquet files")
-        stats = parts.find(absolute, parts.STATS, {*columns.STATS}, self.damaged_files)
-        self.fields = parts.find(absolute, parts.FIELDS, {*columns.SAMPLE}, self.damaged_files)
-        self.params = parts.find(absolute, parts.PARAMS, {*columns.PARAM}, self.damaged_files)
+    @property
+    def fields(self) -> list[Part]:
+        return self._own_parts("fields")
+
+    @property
+    def params(self) -> list[Part]:
+        return self._own_parts("params")
+
+    def refresh(self) -> bool:
+        """Read what is new. Whether there was anything."""
+        seats = self._seats()
+        # Before the events, or a process that ends in between would seem to have been killed.
+        self._alive = {(seat.attempt, seat.rank): is_alive(seat.process) for seat in seats}
+        changes = [self._events.read(whole_lines=self._growing)]
+        self.database.progress.stage("reading Parquet files")
+        changes += [files.scan() for files in self._parts.values()]
+        if self.attempts and all(change is None for change in changes):
+            return False
+        # Only statistics and steps are drawn step by step.
+        self.changed_from = min((at for at in changes[:2] if at is not None), default=math.inf)
+        self._choose_run(seats)
         self._event_views()
-        logged = f"SELECT {', '.join(_KEYS | columns.STATS)} FROM {schema}.logged_stats"
-        for name, own, selects in (
-            ("stats", columns.STATS, [logged, *parts.selects(stats)]),
-            ("fields", columns.SAMPLE, parts.selects(self.fields)),
-            ("params", columns.PARAM, parts.selects(self.params)),
-        ):
-            every = sql.union([sql.no_rows(_KEYS | own), *selects])
-            self._view(name, self.latest(name, every, "training" in own))
+        for view, files in self._parts.items():
+            if files.check(self.database.progress, CHECKED_BYTES):
+                self.changed_from = -math.inf
+            self._part_view(view)
+        return True
+
+    def check(self, views: Iterable[str] = _IN_PARTS) -> None:
+        """Set aside the damaged files of these views."""
+        for view in self._parts.keys() & views:
+            if self._parts[view].check(self.database.progress):
+                self.changed_from = -math.inf
+                self._part_view(view)
+
+    def alive(self, rank: int) -> bool | None:
+        """Whether that rank of the last attempt still runs, if that can be seen from here."""
+        return self._alive.get((self.attempts[-1], rank))
 
     def latest(self, name: str, select: str, evaluates: bool) -> str:
         """The rows of `select` that no later attempt has replaced.
 
         An evaluation logged at step N shows the weights that step N - 1 left.
         """
-        if max(self.attempts) == 0:
+        select = f"FROM ({select}) WHERE attempt IN ({', '.join(map(str, self.attempts))})"
+        if len(self.attempts) == 1:
             return select
         training, table = "training" if evaluates else "true", f"{self.schema}_latest_{name}"
         ended = f"FROM {self.schema}.log WHERE event = 'step' AND plugin IS NULL"
@@ -83,9 +138,20 @@ class Folder:
             "missing_ranks": self.missing_ranks,
         }
 
+    @property
+    def damaged_files(self) -> list[str]:
+        return [name for files in self._parts.values() for name in files.damaged()]
+
     def notices(self) -> list[str]:
         """What could not be read, in words."""
         notices = []
+        if others := self.other_runs:
+            shown = f"attempt{'s' * bool(self.attempts[1:])} {ranges(self.attempts)}"
+            names = some([f"{self.path}@{number}" for number in others[::-1]], 3)
+            notices.append(
+                f"this is {shown}; the folder holds {counted(len(others), 'other run')}, "
+                f"which can be read as {names}"
+            )
         for damage in self.damaged_lines:
             more = ", ..." if damage.count > len(damage.first_lines) else ""
             notices.append(
@@ -101,32 +167,59 @@ class Folder:
             notices.append(f"{plugin}/ is in the text format, which is not read; use Parquet")
         return notices
 
-    def _read_attempts(self) -> None:
-        seen = self.database.rows(
-            f"""SELECT attempt, list(DISTINCT rank) AS ranks
-            FROM (
-                SELECT attempt, rank FROM {self.schema}.log
-                UNION SELECT attempt, rank FROM {self.schema}.logged_stats
-            ) GROUP BY attempt ORDER BY attempt"""
-        )
-        if not seen:
+    def _seats(self) -> list[Seat]:
+        """The ledger only adds to the events, so the analysis can do without it."""
+        with suppress(OSError, ConfigError):
+            return list(read_seats(self._absolute))
+        return []
+
+    def _choose_run(self, seats: list[Seat]) -> None:
+        census = take_census(self._events, seats)
+        self.damaged_lines = census.damage
+        if not census.attempts:
             damaged = sum(damage.count for damage in self.damaged_lines)
             why = f"; it has {counted(damaged, 'damaged line')}" if damaged else " yet"
-            raise OpwatchError(f"{self.path} holds no events{why}")
-        self.attempts: list[int] = [row["attempt"] for row in seen]
-        starts = self.database.column(
-            f"""SELECT data FROM {self.schema}.log WHERE event = 'start' AND plugin IS NULL
-            ORDER BY attempt DESC, rank LIMIT 1"""
-        )
-        self.start: Row = json.loads(starts[0]) if starts else {}
-        self.ranks: list[int] = sorted(seen[-1]["ranks"])
+            raise NoEvents(f"{self.path} holds no events{why}")
+        last = census.attempts.get(max(census.attempts) if self._asked is None else self._asked)
+        if last is None:
+            known = ranges(census.attempts)
+            raise OpwatchError(f"{self.path} has no attempt {self._asked}; it has {known}")
+        self.run: list[Attempt] = last.run()
+        before, self.attempts = self.attempts, [attempt.number for attempt in self.run]
+        if before != self.attempts:
+            self.changed_from = -math.inf
+        continued = {each.continues.number for each in census.attempts.values() if each.continues}
+        #: The last attempt of each.
+        self.other_runs = sorted(census.attempts.keys() - continued - {last.number})
+        self._stray_ranks: dict[int, list[int]] = {}
+        for attempt, rank in census.strays:
+            if attempt in self.attempts:
+                self._stray_ranks.setdefault(attempt, []).append(rank)
+        self.start: Row = next((each.start for each in self.run[::-1] if each.start), {})
+        self.ranks: list[int] = last.ranks
         self.world_size: int = max(self.start.get("world_size", 0), self.ranks[-1] + 1)
         self.missing_ranks = sorted({*range(self.world_size)} - {*self.ranks})
 
+    def _own_parts(self, view: str) -> list[Part]:
+        return [part for part in self._parts[view].sound() if part.attempt in self.attempts]
+
+    def _part_view(self, view: str) -> None:
+        own = _KEYS | _IN_PARTS[view][1]
+        logged = [f"SELECT {', '.join(own)} FROM {self.schema}.logged_stats"] * (view == "stats")
+        every = sql.union([sql.no_rows(own), *logged, *parts.selects(self._own_parts(view))])
+        if view == "stats":
+            self._view("every_stats", every)
+        self._view(view, self.latest(view, every, "training" in own))
+
     def _event_views(self) -> None:
-        log = f"{self.schema}.log"
+        log, own = f"{self.schema}.log", f"attempt IN ({', '.join(map(str, self.attempts))})"
+        for attempt, ranks in self._stray_ranks.items():
+            own += f" AND NOT (attempt = {attempt} AND rank IN ({', '.join(map(str, ranks))}))"
+        self._view("log", f"FROM ({self._events.log()}) WHERE {own}")
+        self._view("logged_stats", f"FROM ({self._events.stats()}) WHERE {own}")
         steps = f"""SELECT step, rank, attempt, timestamp, {", ".join(columns.STEP)}
             FROM {log} WHERE event = 'step' AND plugin IS NULL"""
+        self._view("every_steps", steps)
         self._view("steps", self.latest("steps", steps, evaluates=False))
         self._view(
             "findings",
@@ -150,11 +243,24 @@ class Folder:
         self._view("balance", self.latest("balance", balance, evaluates=True))
 
     def _view(self, name: str, select: str) -> None:
-        self.database.execute(f"CREATE VIEW {self.schema}.{name} AS {select}")
+        self.database.execute(f"CREATE OR REPLACE VIEW {self.schema}.{name} AS {select}")
 
 
 def _unpacked(wanted: Mapping[str, str]) -> str:
     return f"unnest(json_transform(data, {sql.literal(json.dumps(wanted))}))"
+
+
+def locate(given: str | os.PathLike[str]) -> tuple[Path, int | None]:
+    """The folder, and the attempt that follows an `@`. A name that exists is taken as it is."""
+    text = os.fspath(given)
+    readings: list[tuple[str, int | None]] = [(text, None)]
+    if match := re.fullmatch(r"(.+)@([0-9]{1,9})", text, re.DOTALL):
+        readings.append((match[1], int(match[2])))
+    for name, attempt in readings:
+        for path in name, os.path.expanduser(name):  # noqa: PTH111 (Path's raises for `~odd`)
+            if os.path.lexists(path):
+                return _run_dir(Path(path)), attempt
+    raise OpwatchError(f"{text} is not a run folder: there is no such folder")
 
 
 def _run_dir(path: Path) -> Path:
@@ -163,7 +269,7 @@ def _run_dir(path: Path) -> Path:
     if not path.is_dir():
         reason = "it is a file" if path.exists() else "there is no such folder"
         raise OpwatchError(f"{path} is not a run folder: {reason}")
-    if not any(path.glob(EVENT_FILES)):
+    if not any(path.glob(EVENT_FILES)) and not (path / LEDGER).exists():
         below = max(path.glob(f"*/{EVENT_FILES}"), key=os.path.getmtime, default=None)
         hint = f"; the latest run in it is {below.parent}" if below else ""
         raise OpwatchError(f"{path} is not a run folder: it has no {EVENT_FILES}{hint}")

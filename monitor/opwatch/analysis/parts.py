@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from opwatch.analysis import sql
+from opwatch.analysis.database import THREADS
+from opwatch.analysis.progress import Progress
 from opwatch.errors import OpwatchError
+from opwatch.files.parquet_parts import DAMAGE, open_part
 
 STATS, FIELDS, PARAMS = "*/stats-*.parquet", "*/fields-*.parquet", "*/_params/params-*.parquet"
 TEXT_DUMPS = "*/part-[0-9]*-[0-9]*"
 PART_VERSION = 1
-_OURS = {"schema_version", "attempt", "step", "rank"}
+_OURS = ["schema_version", "attempt", "step", "rank"]
 
 
 @dataclass(frozen=True)
@@ -24,26 +31,95 @@ class Part:
     plugin: str
     schema: pa.Schema
     values: int  # in all columns, which tells its size in memory
+    attempt: int
+    first_step: int
 
 
-def find(run_dir: Path, pattern: str, needed: set[str], damaged: list[str]) -> list[Part]:
-    """The files that have the `needed` columns: another plugin's may be named like ours."""
-    parts = []
-    for path in sorted(run_dir.glob(pattern)):
-        relative = path.relative_to(run_dir)
+class Parts:
+    """The files of one kind that have the `needed` columns: another plugin's may be named alike.
+
+    DuckDB does not look at checksums, so `check` has to come before it reads any values.
+    """
+
+    def __init__(self, run_dir: Path, pattern: str, needed: set[str]) -> None:
+        self._run_dir, self._pattern, self._needed = run_dir, pattern, needed
+        self._stamps: dict[Path, tuple[int, int]] = {}  # the size and time of each file
+        self._parts: dict[Path, Part] = {}
+        self._unchecked: set[Path] = set()
+        self._damaged: set[Path] = set()
+
+    def sound(self) -> list[Part]:
+        return [part for _, part in sorted(self._parts.items())]
+
+    def damaged(self) -> list[str]:
+        return [str(path.relative_to(self._run_dir)) for path in sorted(self._damaged)]
+
+    def scan(self) -> float | None:
+        """None if no file has changed, and else the lowest step that may have."""
+        before, self._stamps = self._stamps, {}
+        for path in self._run_dir.glob(self._pattern):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                self._stamps[path] = status.st_size, status.st_mtime_ns
+        steps: list[float] = []
+        for path in sorted({path for path, _ in before.items() ^ self._stamps.items()}):
+            old = self._forget(path)
+            if path in self._stamps:
+                self._open(path)
+            steps += [math.inf, *(part.first_step for part in (old, self._parts.get(path)) if part)]
+        return min(steps, default=None)
+
+    def check(self, progress: Progress, most_bytes: float = math.inf) -> bool:
+        """Read the files that have not been checked yet. Whether any of them is damaged."""
+        paths = []
+        for path in sorted(self._unchecked):
+            if (most_bytes := most_bytes - self._stamps[path][0]) >= 0:
+                paths.append(path)
+        self._unchecked -= {*paths}
+        before = len(self._damaged)
+        pool = ThreadPoolExecutor(THREADS)
         try:
-            with pq.ParquetFile(path) as file:
-                schema, metadata = file.schema_arrow, file.metadata
-                if not set(schema.names) >= _OURS:
-                    continue
-                versions = file.read(["schema_version"], use_threads=False)[0][:1].to_pylist()
-        except (OSError, pa.ArrowException):
-            damaged.append(str(relative))
-            continue
-        refuse_newer(path, max(versions, default=0), PART_VERSION)
-        if set(schema.names) >= needed:
-            parts.append(Part(path, relative.parts[0], schema, _values(metadata)))
-    return parts
+            verdicts = pool.map(_is_sound, paths)
+            for path in progress.over("checking Parquet files", paths):
+                if not next(verdicts):
+                    self._forget(path)
+                    self._damaged.add(path)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return len(self._damaged) > before
+
+    def _forget(self, path: Path) -> Part | None:
+        self._unchecked.discard(path)
+        self._damaged.discard(path)
+        return self._parts.pop(path, None)
+
+    def _open(self, path: Path) -> None:
+        try:
+            with open_part(path) as file:
+                schema, values = file.schema_arrow, _values(file.metadata)
+                if not {*schema.names} >= {*_OURS}:
+                    return
+                keys = file.read(_OURS[:3], use_threads=False)
+                version, attempt, step = (int(pc.min(key).as_py() or 0) for key in keys.columns)
+        except DAMAGE:
+            self._damaged.add(path)
+            return
+        refuse_newer(path, version, PART_VERSION)
+        if {*schema.names} >= self._needed:
+            plugin = path.relative_to(self._run_dir).parts[0]
+            self._parts[path] = Part(path, plugin, schema, values, attempt, step)
+            self._unchecked.add(path)
+
+
+def _is_sound(path: Path) -> bool:
+    """Decodes every page, since files of the first release have no checksums."""
+    try:
+        with open_part(path) as file:
+            table = file.read(use_threads=False)
+            table.validate(full=True)
+            return bool(len(table) == file.metadata.num_rows)
+    except DAMAGE:
+        return False
 
 
 def _values(metadata: pq.FileMetaData) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,20 +30,29 @@ class Run:
     fields: DuckDBPyRelation
     params: DuckDBPyRelation
 
-    def __init__(self, database: Database, path: str | os.PathLike[str]) -> None:
-        folder = Folder(database, path)
-        events_view.create(database)
-        self._database = database
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._database = folder, folder.database
         self.path: Path = folder.path
         #: What could not be read: damaged lines and files, missing ranks.
         self.notices: list[str] = folder.notices()
-        for view in VIEWS:
-            setattr(self, view, self.sql(f"FROM {view}"))
+
+    def __getattr__(self, name: str) -> DuckDBPyRelation:
+        """A view is made when it is asked for, since its files are checked then."""
+        if name not in VIEWS:
+            raise AttributeError(f"a run has no {name!r}; its views are {', '.join(VIEWS)}")
+        return self.sql(f"FROM {name}")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *VIEWS]
 
     def sql(
         self, query: str, params: Sequence[Any] | Mapping[str, Any] | None = None
     ) -> DuckDBPyRelation:
         """A query over the views. `params` fill its `?` or `$name`."""
+        with self._database.progress.shown():
+            self._folder.check(views_named(query))
+        known, self.notices = self.notices, self._folder.notices()
+        _warn(self.path, [notice for notice in self.notices if notice not in known])
         return self._database.connection.sql(query, params=params)
 
     def close(self) -> None:
@@ -64,10 +74,24 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     database = Database(bounded=False)
     try:
         with database.progress.shown():
-            run = Run(database, path)
+            run = Run(open_views(database, path))
     except BaseException:
         database.close()
         raise
-    for notice in run.notices:
-        warnings.warn(f"{run.path}: {notice}", stacklevel=2)
+    _warn(run.path, run.notices)
     return run
+
+
+def open_views(database: Database, path: str | os.PathLike[str]) -> Folder:
+    folder = Folder(database, path)
+    events_view.create(database)
+    return folder
+
+
+def views_named(query: str) -> set[str]:
+    return {*VIEWS} & {*re.findall(r"\w+", query.lower())}
+
+
+def _warn(path: Path, notices: list[str]) -> None:
+    for notice in notices:
+        warnings.warn(f"{path}: {notice}", stacklevel=3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -13,6 +14,15 @@ def literal(text: str) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def readable(folder: Path, link: Path) -> Path:
+    """`folder`, or a link to it: DuckDB needs UTF-8, and takes a backslash for a separator."""
+    name = str(folder).replace(os.sep, "")
+    if name.isprintable() and "\\" not in name:
+        return folder
+    link.symlink_to(folder)
+    return link
 
 
 def read_parquet(paths: Iterable[Path]) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from rich.cells import cell_len
 
-from opwatch.text import printable, shorten
+from opwatch.text import inline, shorten
 
 
 def counted(count: int, noun: str) -> str:
@@ -32,7 +32,7 @@ def number(value: float | None) -> str:
 
 def one_line(text: object, width: int = 200) -> str:
     """Text from a log can neither steer the terminal nor pose as a line of ours."""
-    return shorten(printable(str(text)[: width + 1]).replace("\n", r"\n"), width)
+    return shorten(inline(str(text)[: width + 1]), width)
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:

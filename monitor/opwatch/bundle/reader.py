@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from opwatch.bundle.cpu_ops import on_cpu
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, unpack
@@ -63,7 +63,7 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
                 f"{folder} is a bundle of version {index['version']}, and this opwatch reads up "
                 f"to {VERSION}; upgrade it"
             )
-        tensors = load_file(folder / TENSOR_FILE)
+        tensors = load((folder / TENSOR_FILE).read_bytes())  # `load_file` needs a UTF-8 path
         op = unpack(index.get("op"), tensors)
         return Bundle(
             Finding.from_dict(index["finding"]),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, Packer, Unfit
 from opwatch.finding import Finding
@@ -54,7 +54,8 @@ def save_bundle(
 
     folder.mkdir(parents=True)
     try:
-        save_file(packer.tensors, folder / TENSOR_FILE)
+        # Not `save_file`, whose file only its owner can read, whatever the umask.
+        (folder / TENSOR_FILE).write_bytes(save(packer.tensors))
         (folder / INDEX_FILE).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
     except (OSError, SafetensorError) as error:
         shutil.rmtree(folder, ignore_errors=True)

@@ -12,4 +12,6 @@ Overrides = Annotated[
         help="Override a setting, like plugins.nan_check.action=warn. May be repeated.",
     ),
 ]
-RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+RunDir = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, or FOLDER@N for its attempt N.")
+]

@@ -8,6 +8,7 @@ import typer
 from opwatch.cli.options import RunDir
 from opwatch.errors import OpwatchError
 from opwatch.events.console import say
+from opwatch.text import inline
 
 
 def query(
@@ -23,7 +24,7 @@ def query(
     """
     from opwatch.analysis import output
     from opwatch.analysis.database import for_command
-    from opwatch.analysis.run import VIEWS, Run
+    from opwatch.analysis.run import VIEWS, open_views, views_named
 
     if as_csv and as_json:
         raise OpwatchError("choose one of --csv and --json")
@@ -33,7 +34,8 @@ def query(
         if not connection.extract_statements(sql):
             raise OpwatchError(f"the query is empty; the views are {', '.join(VIEWS)}")
         with database.progress.shown() as progress:
-            run = Run(database, run_dir)
+            folder = open_views(database, run_dir)
+            folder.check(views_named(sql))
             connection.execute("SET enable_progress_bar = true")
             progress.stage("running the query", lambda: connection.query_progress() / 100)
             result = connection.execute(sql)
@@ -41,5 +43,5 @@ def query(
                 write(result, sys.stdout)
         if not to_file:
             write(result, sys.stdout)
-        for notice in run.notices:
-            say(f"warning: {notice}")
+        for notice in folder.notices():
+            say(f"warning: {inline(notice)}")

@@ -28,6 +28,7 @@ def report(
         raise OpwatchError(f"--html would write a page over {html}; name a file like report.html")
     with for_command() as database, database.progress.shown():
         folder = Folder(database, run_dir, unneeded=page.UNNEEDED if html else verdict.UNNEEDED)
+        folder.check(["stats"] if html else [])
         found = verdict.reach(folder)
         content = page.render(folder, found) if html else b""
     print(json.dumps(plain(found), indent=2) if as_json else text.render(found))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -16,6 +16,14 @@ from opwatch.files.spool import Quota
 PART_BYTES = 64 << 20
 # Under both, a file takes the next flush too. Else a week's run would leave 200,000 small files.
 SMALL_BYTES, SMALL_GROUPS = 4 << 20, 64
+DAMAGE = (OSError, ValueError, pa.ArrowException)  # what reading a damaged file raises
+
+
+@contextmanager
+def open_part(path: Path) -> Iterator[pq.ParquetFile]:
+    """Reading checks the pages' checksums. The path goes as bytes, since it may not be UTF-8."""
+    with pa.OSFile(os.fsencode(path)) as file:
+        yield pq.ParquetFile(file, page_checksum_verification=True)
 
 
 class ParquetParts:
@@ -89,11 +97,15 @@ class ParquetParts:
     def _widen_files(self) -> None:
         self._groups = [self._joined([group]) for group in self._groups]
         for number in range(len(self._sizes) - 1):
-            with suppress(FileNotFoundError), pq.ParquetFile(self._path(number)) as file:
-                data = self._encode([self._joined([file.read(use_threads=False)])])
-                if data.size - self._sizes[number] > self._quota.left:
-                    raise Quota.Spent
-                self._publish(number, data)
+            try:
+                with open_part(self._path(number)) as file:
+                    table = file.read(use_threads=False)
+            except DAMAGE:  # written again, with new checksums, it would pass for a sound file
+                continue
+            data = self._encode([self._joined([table])])
+            if data.size - self._sizes[number] > self._quota.left:
+                raise Quota.Spent
+            self._publish(number, data)
         self._stored_schema = self._schema
 
     def _encode(self, groups: Sequence[pa.Table]) -> pa.Buffer:
@@ -109,6 +121,7 @@ class ParquetParts:
             compression="zstd",
             use_dictionary=flat,
             write_statistics=ordered,
+            write_page_checksum=True,
             use_byte_stream_split=floats,  # the zero bytes of a widened float then take no room
         ) as writer:
             for group in groups:

@@ -26,6 +26,8 @@ _RECORD = (
 
 def runs(database: Database, path_a: str, path_b: str, tolerance: Tolerance) -> Row:
     a, b = (Folder(database, *run, stats.UNNEEDED) for run in ((path_a, "a"), (path_b, "b")))
+    for folder in a, b:
+        folder.check()
     notes = [f"{f.schema.upper()}: {notice}" for f in (a, b) for notice in f.notices()]
     same_ranks = a.world_size == b.world_size
     where = "true" if same_ranks else _REPLICATED
@@ -58,7 +60,7 @@ def runs(database: Database, path_a: str, path_b: str, tolerance: Tolerance) -> 
     # Dumps are compared in any order of the samples, and the order changes each step's loss.
     found["alike"] &= not (loss and recorded.compared)
     return found | {
-        "runs": [str(a.path), str(b.path)],
+        "runs": [a.name, b.name],
         "first_loss": loss,
         "settings": list(_differences(_settings(a), _settings(b))),
         "notes": notes,
@@ -68,6 +70,7 @@ def runs(database: Database, path_a: str, path_b: str, tolerance: Tolerance) -> 
 def ranks(database: Database, path: str, tolerance: Tolerance) -> Row:
     """Every rank against the lowest one."""
     folder = Folder(database, path, unneeded=stats.UNNEEDED)
+    folder.check(["stats"])
     replicated = f"FROM stats WHERE {_REPLICATED}"
     recorded = database.column(f"SELECT DISTINCT rank FROM ({replicated}) ORDER BY 1")
     if folder.world_size == 1:
@@ -86,7 +89,7 @@ def ranks(database: Database, path: str, tolerance: Tolerance) -> Row:
     found = _summary([outcome], tolerance)
     drifted = _drifted(database, replicated, found["first"], tolerance) if found["first"] else []
     return found | {
-        "runs": [str(folder.path)],
+        "runs": [folder.name],
         "ranks": recorded,
         "drifted_ranks": drifted,
         "notes": folder.notices(),

@@ -11,7 +11,7 @@ from opwatch.analysis.diff.result import Outcome, Tolerance
 
 RECORDS_AT_ONCE = 400_000
 UNNEEDED = (
-    *("histogram", "histogram_start", "num_zero", "timestamp", "level", "message", "run_id"),
+    *("histogram", "histogram_start", "num_zero", "level", "message", "run_id"),
     *("fp16_overflow", "fp16_flush", "fp8_overflow", "fp8_flush"),
 )
 # The statistics of equal tensors can differ this much between a CPU and a GPU.

@@ -19,7 +19,7 @@ def render(verdict: Row) -> str:
         _failure(verdict),
         _warnings(verdict),
         _quantization(verdict["quantization"]),
-        (f"note: {one_line(notice)}" for notice in verdict["notices"][:SHOWN]),
+        (f"note: {one_line(notice, 500)}" for notice in verdict["notices"][:SHOWN]),
     )
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
@@ -37,12 +37,15 @@ def _failure(verdict: Row) -> Iterator[str]:
     yield f"First failure, at {wording.place(failure, verdict)}: {one_line(what)}"
     if finding:
         rows = wording.finding_facts(finding, verdict, 3)
-        hops = [str(hop["op"]) for hop in finding["path"] or ()]
+        hops = [str(hop["op"]) for hop in finding["path"] or () if hop]
         if hops[1:]:
             rows["path"] = " > ".join([*hops[:3], "...", *hops[-2:]] if hops[6:] else hops)
         yield from _labelled({k: v for k, v in rows.items() if k not in ("first", "library")})
     elif failure["type"] == "loss" and not verdict["finding_count"]:
         yield "  The plugin nan_check names the op that a NaN or an infinity comes from."
+    if later := verdict["later_failure"]:
+        what = wording.finding_title(later["finding"]) if later["finding"] else later["message"]
+        yield f"  Then, at {wording.place(later, verdict)}: {one_line(what)}"
     if others := verdict["finding_count"] - bool(finding):
         rest = [each for each in verdict["findings"] if not wording.is_first_failure(each, verdict)]
         steps = [each["step"] for each in rest if each["step"] is not None]

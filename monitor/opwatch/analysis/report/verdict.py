@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
+
 from opwatch.analysis import columns
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
+from opwatch.analysis.state import INTERRUPTED, state_of
 
 VERSION = 1
 UNNEEDED = columns.STATS.keys() - {"name"}
@@ -13,7 +16,6 @@ MOST_LISTED = 1000
 # A NaN in evaluation, or an overflow that vanished again, is a finding but only a warning.
 HARMFUL = """(level IN ('error', 'critical') OR action IS NOT DISTINCT FROM 'skip'
     OR coalesce(damage NOT IN ([], ['output']), false))"""
-_INTERRUPTED = "starts_with(data->>'error', 'KeyboardInterrupt')"
 # Everything of level warning and above that is no harmful finding.
 ALERTS = f"""(
     SELECT event, plugin, attempt, step, rank, timestamp, level,
@@ -31,7 +33,8 @@ ALERTS = f"""(
 def reach(folder: Folder) -> Row:
     database = folder.database
     database.progress.stage("summing up")
-    failure = _first_failure(database)
+    failure = _first_failure(database, folder.attempts[0])
+    last = folder.attempts[-1]
     (steps,) = database.rows(
         """SELECT count(DISTINCT step) AS count, min(step) AS first, max(step) AS last,
             median(duration_s) AS median_duration_s FROM steps"""
@@ -44,11 +47,14 @@ def reach(folder: Folder) -> Row:
     start = folder.start
     return {
         "schema_version": VERSION,
-        "run_dir": str(folder.path),
+        "run_dir": folder.name,
         **_life(folder),
         "script": start.get("script"),
         "working_dir": start.get("working_dir"),
         "attempts": folder.attempts,
+        "resumes": [{"attempt": each.number, "step": each.first_step} for each in folder.run[1:]],
+        "other_runs": folder.other_runs,
+        "last_step": folder.run[-1].last_step,
         "ranks": folder.ranks,
         "world_size": folder.world_size,
         "plugins": list(start.get("config", {}).get("plugins", ())),
@@ -56,10 +62,11 @@ def reach(folder: Folder) -> Row:
         "devices": [device["name"] for device in start.get("devices", ())],
         "steps": steps,
         "first_failure": failure,
-        "finding_count": finding_count,
-        "findings": database.rows(
-            f"FROM findings ORDER BY attempt, step, timestamp, rank LIMIT {MOST_LISTED}"
+        "later_failure": (
+            _first_failure(database, last) if failure and failure["attempt"] < last else None
         ),
+        "finding_count": finding_count,
+        "findings": _findings(database),
         "warnings": _warnings(database, failure),
         "skipped_steps": database.column(
             "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
@@ -72,23 +79,24 @@ def reach(folder: Folder) -> Row:
 
 def _life(folder: Folder) -> Row:
     (life,) = folder.database.rows(
-        "SELECT any_value(run_id) AS run_id, min(timestamp) AS started, "
-        "max(timestamp) AS last_event FROM log"
+        "SELECT any_value(run_id) AS run_id, min(timestamp) AS started FROM log"
     )
-    ends = folder.database.rows(
-        f"""SELECT rank, data->>'error' AS error, {_INTERRUPTED} AS interrupted FROM log
-        WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY timestamp""",
-        folder.attempts[-1],
-    )
-    failed = next((end for end in ends if end["error"]), None)
-    if failed:
-        status = "interrupted" if failed["interrupted"] else "failed"
-    else:
-        status = "finished" if {end["rank"] for end in ends} >= {*folder.ranks} else "unfinished"
-    return life | {"status": status, "error": failed and failed["error"]}
+    life["last_event"] = max(attempt.last_event for attempt in folder.run)
+    return life | asdict(state_of(folder))
 
 
-def _first_failure(database: Database) -> Row | None:
+def _findings(database: Database) -> list[Row]:
+    """In order of time. Of too many, those stay that stopped the run or did harm."""
+    order = "attempt, step, timestamp, rank"
+    return database.rows(
+        f"""FROM (
+            SELECT *, coalesce({HARMFUL}, false) AS harmful FROM findings
+            ORDER BY harmful DESC, action IS DISTINCT FROM 'raise', {order} LIMIT {MOST_LISTED}
+        ) ORDER BY {order}"""
+    )
+
+
+def _first_failure(database: Database, from_attempt: int) -> Row | None:
     """Within a step, a cause comes before its symptoms whatever the ranks' clocks say."""
     where = "attempt, step, rank, timestamp"
     found = database.rows(
@@ -99,8 +107,8 @@ def _first_failure(database: Database) -> Row | None:
                 'the loss is ' || replace(loss::TEXT, '-nan', 'nan')
                 FROM log WHERE event = 'step' AND plugin IS NULL AND NOT isfinite(loss)
             UNION ALL SELECT 3, 'exception', {where}, data->>'error' FROM log
-                WHERE event = 'end' AND plugin IS NULL AND NOT {_INTERRUPTED}
-        ) ORDER BY attempt, step, place, timestamp, rank LIMIT 1"""
+                WHERE event = 'end' AND plugin IS NULL AND NOT {INTERRUPTED}
+        ) WHERE attempt >= {from_attempt} ORDER BY attempt, step, place, timestamp, rank LIMIT 1"""
     )
     if not found:
         return None

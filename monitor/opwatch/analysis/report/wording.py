@@ -8,13 +8,17 @@ from datetime import timedelta
 from opwatch.analysis.database import Row
 from opwatch.analysis.wording import counted, number, ranges, some
 
-_STATUS = {"unfinished": "has not ended (still running, or killed)"}
+_UNFINISHED = {
+    True: "is still running",
+    False: "was killed",
+    None: "has not ended (still running, or killed)",
+}
 _COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}
 
 
 def headline(verdict: Row) -> str:
     status, steps = verdict["status"], counted(verdict["steps"]["count"], "step")
-    return f"{_STATUS.get(status, status)} after {steps}"
+    return f"{_UNFINISHED[verdict['alive']] if status == 'unfinished' else status} after {steps}"
 
 
 def facts(verdict: Row) -> dict[str, str]:
@@ -37,11 +41,13 @@ def facts(verdict: Row) -> dict[str, str]:
         seconds = steps["median_duration_s"] or 0
         each = f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
         rows["steps"] = f"{steps['first']} to {steps['last']}, median {each}"
+    if resumes := verdict["resumes"]:
+        rows["resumed"] = some([f"attempt {r['attempt']} at step {r['step']}" for r in resumes], 4)
     if steps["first_loss"] is not None:
         rows["loss"] = f"{number(steps['first_loss'])} to {number(steps['last_loss'])}"
     if skipped := verdict["skipped_steps"]:
         rows["skipped"] = f"{counted(len(skipped), 'step')}: {ranges(skipped)}"
-    failure = verdict["first_failure"]
+    failure = verdict["later_failure"] or verdict["first_failure"]
     if verdict["status"] == "failed" and failure and _ended_otherwise(verdict, failure):
         rows["ended by"] = verdict["error"]
     return {label: text for label, text in rows.items() if text}
@@ -92,7 +98,7 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
         "first": finding["shape"] and ", ".join(f"{at} = {value}" for at, value in bad),
         "samples": samples and f"{among}{some(samples, most)}{batch}",
         # The finding itself holds only the first few, so their number says nothing.
-        "damage": ", ".join([*damage[:most], "..."] if damage[most:] else damage),
+        "damage": ", ".join(map(str, [*damage[:most], "..."] if damage[most:] else damage)),
         "repeats": occurrences > 1 and f"{occurrences:,} times by this step",
         "note": finding["note"],
         "bundle": nearby(finding["bundle"], verdict),
