@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from opwatch import OpwatchError, parquet_parts
+from opwatch import OpwatchError
+from opwatch.files import parquet_parts
 from opwatch.files.parquet_parts import ParquetParts
 from opwatch.files.spool import Quota, Spool
 
