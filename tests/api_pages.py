@@ -14,7 +14,7 @@ UNEXPORTED = {
     "Bundle": "opwatch.bundle.reader",
     "Run": "opwatch.analysis.run",
     "Schema": "opwatch.bus.schema",
-    "Rerun": "opwatch.recovery.rerun",
+    "Rerun": "opwatch.steps.step",
 }
 
 

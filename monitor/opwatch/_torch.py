@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -154,6 +156,11 @@ def in_custom_function() -> bool:
     return not forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def builds_graph() -> bool:
+    """Whether a backward can follow. A reentrant checkpoint's forward runs without gradients."""
+    return torch.is_grad_enabled() or in_custom_function()
+
+
 def saved_tensor_hook() -> object | None:
     """The innermost pack hook. A checkpoint that is not reentrant has one of its own."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
@@ -174,6 +181,28 @@ def not_compiled_itself(function: F) -> F:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+class EagerStance:
+    """Makes compiled code run eagerly, and leaves the script's own stance as the script set it."""
+
+    def __init__(self) -> None:
+        self._ours: Any = None
+        self._theirs: Any = None
+
+    def hold(self, eager: bool) -> None:
+        if not eager and self._ours is None:
+            return
+        frames: Any = sys.modules["torch._dynamo.eval_frame"]
+        if eager and frames._stance is self._ours:
+            return
+        if self._ours is not None:
+            # In place, since a `with set_stance(...)` of the script may yet put this object back.
+            vars(self._ours).update(vars(self._theirs))
+            self._ours = None
+        if eager:
+            self._ours = frames.DynamoStance("force_eager")
+            self._theirs, frames._stance = frames._stance, self._ours
 
 
 def is_compile_wrapper(frame: Any) -> bool:
@@ -202,6 +231,7 @@ def tracers() -> list[tuple[Any, str]]:
 # Modules
 
 conv2d_forward = nn.Conv2d._conv_forward
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",
@@ -237,6 +267,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What its class has set on it, beside parameters, buffers and submodules."""
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -244,6 +279,15 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def is_joined(ddp: nn.Module) -> bool:
     """Whether DDP runs under `Join`, where ranks take different numbers of steps."""
     return bool(ddp._join_config.enable)  # type: ignore[union-attr]
+
+
+def communication_hooks(ddp: nn.Module) -> list[tuple[Callable[..., Any], Any]]:
+    """Each hook that was registered with DDP, and its state."""
+    return ddp._comm_hooks  # type: ignore[return-value]
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 # Process groups
@@ -307,11 +351,34 @@ def unnumbered_group(ranks: list[int], backend: str, timeout: timedelta) -> Any:
 _GATED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    from torch.optim.optimizer import _global_optimizer_post_hooks as shared
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own) or len(shared) > 1
+
+def step_cells(kind: type) -> list[CellType]:
+    """Where PyTorch's wrappers, which run the hooks of `step()`, keep the functions that they call.
+
+    Every route to an update leads through one, also a reference that a scheduler took earlier.
+    """
+    cells, seen = [], set()
+    pending = [vars(each).get("step") for each in kind.__mro__]
+    while pending:
+        function = pending.pop()
+        if isinstance(function, FunctionType) and function not in seen:
+            seen.add(function)
+            closure = dict(
+                zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            )
+            if function.__code__ is _STEP_WRAPPER:
+                cells.append(closure["func"])
+            else:  # someone has wrapped the wrapper
+                pending += [*inspect.getclosurevars(function).nonlocals.values()]
+                pending.append(getattr(function, "__wrapped__", None))
+    return cells
+
+
+def has_step_wrapper(kind: type[torch.optim.Optimizer]) -> bool:
+    """False for a class whose instances have never called `Optimizer.__init__`."""
+    return hasattr(kind.step, "hooked")
 
 
 def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
@@ -328,11 +395,7 @@ def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
             p.grad is not None and p not in state for p in group["params"]
         ):
             return False
-    return not has_step_hooks(optimizer)
-
-
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
-    type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    return True
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:

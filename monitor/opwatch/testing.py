@@ -79,7 +79,9 @@ def run_plugin(
     def recording(hook: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def record(*args: Any) -> Any:
             kept = [arg.place if isinstance(arg, Op) else arg for arg in args]
-            calls.append(Call(hook, tracker.index, dict(zip(HOOKS[hook], kept, strict=True))))
+            calls.append(
+                Call(hook, runtime.machine.index, dict(zip(HOOKS[hook], kept, strict=True)))
+            )
             return function(*args)
 
         return record
@@ -89,15 +91,15 @@ def run_plugin(
         if config.get("run_dir") is None:
             config["run_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
         monitor = Monitor(_with_plugin(config, plugin_class, options), model, optimizer)
-        tracker = monitor._tracker
-        tracker.host.intercept(recording)
+        runtime = monitor._runtime
+        runtime.host.intercept(recording)
         with monitor:
             for batch in monitor.batches(batches):
                 optimizer.zero_grad()
                 (loss or _mean_square)(model, batch).backward()
                 optimizer.step()
-        log = events_path(monitor.run_dir, tracker.events.rank)
-        return Result(tracker.host.plugins.get(_KEY), calls, _events(log, tracker.events.attempt))
+        log = events_path(monitor.run_dir, runtime.events.rank)
+        return Result(runtime.host.instances.get(_KEY), calls, _events(log, runtime.events.attempt))
 
 
 def _with_plugin(settings: dict[str, Any], plugin_class: type, options: Any) -> RunConfig:

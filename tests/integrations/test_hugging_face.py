@@ -165,7 +165,7 @@ def test_the_statistics_of_any_plugin_reach_the_loggers():
 
     class Speak(TrainerCallback):
         def on_pre_optimizer_step(self, *args, **kwargs):
-            log = callback.monitor._contexts["nan_check"].log
+            log = callback.monitor.plugin("nan_check")._context.log
             log.info("op_stats", name="op:aten.mm#0", share=0.5, worst=-math.inf, count=3)
             log.info("other", name="quiet", share=0.5)
 

@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from opwatch.batches.stream import Handed
+from structlog.typing import FilteringBoundLogger
+
+from opwatch.batches.batch import Layout
+from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.errors import ConfigError
-
-if TYPE_CHECKING:
-    from opwatch.steps.tracker import Tracker
 
 
 class Labels:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self._keys = tracker.layout._label_keys
+    def __init__(
+        self, layout: Layout, log: FilteringBoundLogger, open_streams: Callable[[], list[Stream]]
+    ) -> None:
+        self._keys, self._log, self._open_streams = layout._label_keys, log, open_streams
         self._seen: set[str] = set()  # the keys that some batch has had
-        self._told: set[str] = set()  # the settings that have had their error or warning
+        self._reported: set[str] = set()  # the settings that have had their error or warning
 
-    def meet(self, handed: Handed) -> None:
-        """`handed` becomes current."""
-        batch = handed.batch
+    def register(self, fetched: FetchedBatch) -> None:
+        """`fetched` becomes current. It gets back the labels that the loop has popped."""
+        batch = fetched.batch
         for key in self._keys.values():
-            if key not in batch.fields and key in handed.labels:
-                batch.fields[key] = handed.labels[key]
+            if key not in batch.fields and key in fetched.labels:
+                batch.fields[key] = fetched.labels[key]
             if key in batch.fields:
                 self._seen.add(key)
 
-    def check(self, handed: Handed, trains: bool) -> None:
-        """`handed` is part of a step. Only where it surely `trains` can that be an error."""
-        batch = handed.batch
+    def check(self, fetched: FetchedBatch, trains: bool) -> None:
+        """`fetched` is part of a step. Only where it surely `trains` can that be an error."""
+        batch = fetched.batch
         for setting, key in self._keys.items():
-            if setting in self._told or batch._anonymous:
+            if setting in self._reported or batch._anonymous:
                 continue
             if (why := batch._why_no_items(key)) is None:
                 continue
-            self._told.add(setting)
+            self._reported.add(setting)
             message = f"{setting} is {key!r}, which {why}"
-            if trains and batch.fields and not self._may_exist(key, handed):
+            if trains and batch.fields and not self._may_exist(key, fetched):
                 raise ConfigError(message)
-            self._tracker.log.warning(
+            self._log.warning(
                 "selector_unmatched",
                 selector=f"batch:{key}",
                 message=f"{message}. Batches like this one go without it",
             )
 
-    def _may_exist(self, key: str, handed: Handed) -> bool:
+    def _may_exist(self, key: str, fetched: FetchedBatch) -> bool:
         """Whether an earlier batch had `key`, or another loader of the loop may have it."""
-        others = [s for s in self._tracker.feed.open_streams() if s is not handed.stream]
+        others = [each for each in self._open_streams() if each is not fetched.stream]
         return key in self._seen or any(
             key in stream.waiting[0].batch.fields if stream.waiting else stream.current is None
             for stream in others

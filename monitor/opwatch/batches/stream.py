@@ -15,42 +15,66 @@ from opwatch.tensors.rng import RandomState
 from opwatch.tensors.tree import map_tensors, tensors_in
 
 
+class Current:
+    """The batch that the model works on, and whether it trains."""
+
+    def __init__(self) -> None:
+        self.batch: Batch | None = None
+        self.training = True
+
+
 class Stream:
     def __init__(self, training: bool | None) -> None:
-        self.training = training
-        self.waiting: deque[Handed] = deque()  # handed over, not yet used
-        self.again: deque[Handed] = deque()  # to hand over once more
-        self.current: Handed | None = None
+        self.training = training  # as the loop has said; None if it has not
+        self.waiting: deque[FetchedBatch] = deque()  # handed over, not yet used
+        self.again: deque[FetchedBatch] = deque()  # to hand over once more
+        self.current: FetchedBatch | None = None
         self.closed = self.exhausted = False
-        self.learned = False  # some batch has had a backward
-        self.evaluated = False  # some batch has been left without one
-        self.used = False
+        self.had_backward = False  # some batch has had one
+        self.left_without_backward = False  # some batch has been
+        self.used = False  # a model has been called for some batch
         self.lookahead = 0  # how many batches usually wait
-        self.uncertain = False
-        self.resting = False  # a trainer is between batches, so no call trains
+        self.uncertain = False  # which batch is current
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.had_backward or self.training)
 
     @property
     def only_evaluated(self) -> bool:
-        return self.training is None and self.evaluated and not self.learned
+        return self.training is None and self.left_without_backward and not self.had_backward
 
 
-class Handed:
-    def __init__(self, batch: Batch, stream: Stream, number: int, asked_at: float) -> None:
-        self.batch, self.stream, self.number, self.asked_at = batch, stream, number, asked_at
-        self.learned = self.evaluation = False
-        self.announced_as: str | None = None  # to the plugins: "training" or "evaluation"
-        self.callers: set[int] = set()  # the ids of the modules that were called for it
-        self.seen_up_to = number  # the newest hand-over when the model was last called for it
+class FetchedBatch:
+    """A batch on its way through the loop. One that a trainer has fetched has no stream."""
+
+    def __init__(self, batch: Batch, stream: Stream | None, asked_at: float | None = None) -> None:
+        self.batch, self.stream = batch, stream
+        self.asked_at = time.perf_counter() if asked_at is None else asked_at
+        self.wait_s = None if asked_at is None else time.perf_counter() - asked_at
+        self.is_repeat = False
+        #: What the plugins were last told that it is for: True for training. None before that.
+        self.shown_as_training: bool | None = None
+        self.had_backward = False
         self.with_gradients = torch.is_grad_enabled()  # as the loop asked for it
+        # For pairing: its place among all hand-overs, the ids of the modules that were called for
+        # it, the newest hand-over at the last of those calls, and whether they were evaluation.
+        self.number = self.seen_up_to = -1
+        self.callers: set[int] = set()
+        self.evaluation = False
         self.labels = batch._labels()
-        self.random: RandomState | None = None
+        self._random: RandomState | None = None
         self._kept: Any = None
         self._versions: list[tuple[Tensor, int]] = []
         self._cloned = False
 
+    def is_new(self, training: bool) -> bool:
+        """A batch that was taken for an evaluation's is new again if it turns out to train."""
+        return self.shown_as_training not in (True, training)
+
     def keep(self, clone: bool) -> None:
         """Hold what handing it over again needs. The loop may pop its keys or overwrite tensors."""
-        self.random, self._cloned = RandomState.now(), clone
+        self._random, self._cloned = RandomState.now(), clone
 
         def hold(key: str, tensor: Tensor) -> Tensor:
             self._versions.append((tensor, _torch.version(tensor)))
@@ -59,24 +83,33 @@ class Handed:
         with _torch.outside_inference():
             self._kept = map_tensors(self.batch.data, hold, copy=True)
 
+    def release(self) -> None:
+        """Keep only what says which samples the batch had."""
+        whole, layout = self.batch, self.batch.layout
+        self.batch = whole.with_data(None)
+        self.batch.size = whole.size
+        if layout.ragged:  # ids may then depend on other fields
+            self.batch.ids, self.batch.contents = whole.ids, whole.contents
+        else:
+            named = (layout.sample_id, layout.sample_content)
+            self.batch.fields = {key: each for key, each in whole.fields.items() if key in named}
+        self._random, self._kept, self._versions = None, None, []
+
     @property
     def overwritten(self) -> bool:
         return any(_torch.version(tensor) != version for tensor, version in self._versions)
 
     @property
     def can_repeat(self) -> bool:
-        return self.random is not None and (self._cloned or not self.overwritten)
+        return self._random is not None and (self._cloned or not self.overwritten)
 
-    def as_handed_over(self) -> Batch:
-        """The batch before the loop changed it, as far as that was kept."""
-        if self.random is None:
-            return self.batch
-        return self.batch.with_data(self._kept)
-
-    def repeat(self, number: int) -> Handed:
-        assert self.random is not None
-        self.random.restore()
-        return Handed(self.as_handed_over(), self.stream, number, time.perf_counter())
+    def repeat(self) -> FetchedBatch:
+        """The batch before the loop changed it. The random generators go back to that moment."""
+        assert self._random is not None
+        self._random.restore()
+        again = FetchedBatch(self.batch.with_data(self._kept), self.stream)
+        again.is_repeat = True
+        return again
 
     def tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in tensors_in(self.batch.data)]

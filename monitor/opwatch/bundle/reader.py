@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
@@ -46,10 +45,15 @@ class Bundle:
         if self._random is None:
             raise OpwatchError(f"the bundle holds no random state: {self.left_out['random']}")
         version, words, gauss = self._random["python"]
-        name, keys, *rest = self._random["numpy"]
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        cuda = dict(zip(gpus, self._random["cuda"].values(), strict=False))
-        numpy = name, np.asarray(keys.numpy()), *rest
+        numpy = map_tensors(self._random["numpy"], lambda _, tensor: tensor.numpy())
+        if isinstance(numpy, list):
+            name, key, pos, has_gauss, cached = numpy
+            numpy = {"bit_generator": name, "state": {"key": key, "pos": pos}}
+            numpy |= {"has_gauss": has_gauss, "gauss": cached}
+        saved, cuda = self._random["cuda"], {}
+        if saved and torch.cuda.is_initialized():
+            cuda = {int(at): saved[at] for at in saved if int(at) < torch.cuda.device_count()}
+            cuda[torch.cuda.current_device()] = next(iter(saved.values()))
         RandomState(self._random["cpu"], cuda, (version, tuple(words), gauss), numpy).restore()
 
 

@@ -45,8 +45,8 @@ def save_bundle(
         except Unfit as reason:
             left_out[label] = str(reason)
 
-    state = of_pass.calls[0].random_before if of_pass and of_pass.calls else RandomState.now()
-    add(index, "random", vars(state), "random")
+    calls = [] if of_pass is None else of_pass.recording.calls
+    add(index, "random", _stored(calls[0].random_before if calls else RandomState.now()), "random")
     if not isinstance(call, str):
         add(index, "op", call._asdict(), "op")
     for key, value in () if of_pass is None else of_pass.fields.items():
@@ -61,3 +61,14 @@ def save_bundle(
         shutil.rmtree(folder, ignore_errors=True)
         raise OSError(str(error)) from error
     return finding
+
+
+def _stored(state: RandomState) -> dict[str, Any]:
+    """The current GPU's comes first. NumPy's default generator has the form of a tuple."""
+    current = torch.cuda.current_device() if state.cuda else 0
+    cuda = dict(sorted(state.cuda.items(), key=lambda item: item[0] != current))
+    numpy: Any = state.numpy
+    if numpy["bit_generator"] == "MT19937":
+        own = numpy["state"]
+        numpy = "MT19937", own["key"], own["pos"], numpy["has_gauss"], numpy["gauss"]
+    return {"cpu": state.cpu, "cuda": cuda, "python": state.python, "numpy": numpy}

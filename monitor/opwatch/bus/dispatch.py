@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,64 +17,77 @@ from opwatch.bus.collector import Collector
 from opwatch.bus.locator import Locator
 from opwatch.bus.op import Op
 from opwatch.bus.schema import Schema
-from opwatch.hosting.guard import Guard
+from opwatch.bus.suspension import Suspension
 
 OpHook = Callable[[Op], None]
 _schemas: dict[int, Schema] = {}  # by the id of the op, whose own hash runs Python code
 _kept_ops: list[Any] = []
 
 
-@dataclass(eq=False, slots=True)
+class Owner(Protocol):
+    """The plugin that a listener or a tap belongs to."""
+
+    key: str
+
+    @property
+    def failure(self) -> Exception | None:
+        """What disabled it."""
+
+    def failed(self, hook: str, error: Exception) -> None:
+        """Raise what the loop is to see, or return with the plugin disabled."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Listener:
     on_op: OpHook
     before_write: OpHook | None = None
     views: bool = True
     when: Callable[[int], bool] | None = None
-    guard: Guard | None = None
+    owner: Owner | None = None
 
     @property
     def enabled(self) -> bool:
-        return self.guard is None or self.guard.failure is None
+        return self.owner is None or self.owner.failure is None
 
     def failed(self, hook: str, error: Exception) -> None:
-        if self.guard is None:
+        if self.owner is None:
             raise error
-        self.guard.failed(hook, error)
+        self.owner.failed(hook, error)
 
 
 class Bus(_torch.DispatchMode):
     def __init__(self, calls: Calls) -> None:
         super().__init__()
-        self.locator, self.collector = Locator(calls), Collector()
-        self.active = False
-        self._calls = calls
+        self.calls, self.locator, self.collector = calls, Locator(calls), Collector()
+        self.suspended = Suspension(calls.thread, self)
+        #: If set, it is shown each generator that an op is about to draw from.
+        self.before_draw: Callable[[torch.Generator], None] | None = None
         self._for_ops: tuple[Listener, ...] = ()
         self._for_views: tuple[Listener, ...] = ()
         self._before_write: tuple[tuple[Listener, OpHook], ...] = ()
-        self._eager: ExitStack | None = None
+        self._eager = _torch.EagerStance()
+
+    @property
+    def active(self) -> bool:
+        return self.suspended.mode_is_on
 
     def configure(self, listeners: Sequence[Listener], module_values: bool) -> None:
         """Show ops to `listeners` from now on. Compiled code would hide ops and module values."""
         self._show_to(listeners)
-        if bool(self._for_ops) != self.active:
-            self.active = self._calls.locating = bool(self._for_ops)
-            if self.active:
+        wanted = bool(self._for_ops or self.before_draw)
+        if wanted != self.active:
+            self.calls.locating = wanted
+            self.suspended.switch_mode(wanted)
+            if wanted:
                 self.locator.restart()
                 self.collector.postpone()
-                _torch.add_mode(self)
             else:
-                _torch.remove_mode(self)
                 self.collector.resume()
-        self._calls.detailed = self.active or module_values
-        if self._calls.detailed and self._eager is None:
-            self._eager = ExitStack()
-            self._eager.enter_context(torch.compiler.set_stance("force_eager"))
-        elif not self._calls.detailed and self._eager is not None:
-            self._eager.close()
-            self._eager = None
+        self.calls.detailed = wanted or module_values
+        self._eager.hold(self.calls.detailed)
 
-    def refresh(self) -> None:
-        """Leave out the plugins that have been disabled. Unlike `configure`, safe inside an op."""
+    def drop_disabled(self) -> None:
+        """Unlike `configure`, this is safe inside an op."""
         self._show_to(self._for_ops)
 
     def _show_to(self, listeners: Sequence[Listener]) -> None:
@@ -82,31 +95,25 @@ class Bus(_torch.DispatchMode):
         self._for_views = tuple(each for each in self._for_ops if each.views)
         self._before_write = tuple((e, e.before_write) for e in self._for_ops if e.before_write)
 
-    def paused(self, differentiable: bool = False) -> _Pause:
-        """Keep the monitor's own ops and module calls, and a loader's, out of sight.
-
-        They stay out of `torch.func` transforms too, unless they are to be `differentiable`.
-        """
-        return _Pause(self, self._calls, differentiable)
-
     @contextmanager
-    def lent(self, listeners: Sequence[Listener], module_values: bool) -> Iterator[None]:
-        """From inside a pause, show ops to `listeners` alone."""
-        calls = self._calls
-        before, was_active, was_detailed = self._for_ops, self.active, calls.detailed
-        was_idle, calls.idle, self.active = calls.idle, False, False
-        self.configure(listeners, module_values)
+    def lent(
+        self, listeners: Sequence[Listener], before_draw: Callable[[torch.Generator], None]
+    ) -> Iterator[None]:
+        """From inside a suspension, run eagerly and show ops to `listeners` alone."""
+        before, was_detailed = self._for_ops, self.calls.detailed
+        self.before_draw = before_draw
+        self.configure(listeners, module_values=True)
+        self.locator.restart()
         try:
-            yield
+            with self.suspended.lifted():
+                yield
         finally:
+            self.before_draw = None
             self.configure((), was_detailed)
-            self._show_to(before)
-            self.active, calls.locating, calls.idle = was_active, was_active, was_idle
-            if was_active:
-                self.collector.postpone()
+            self.configure(before, was_detailed)
 
     def announce(self, name: str, source: Tensor, result: Tensor) -> None:
-        """Show work that was done out of sight as one op. Call it inside a pause."""
+        """Show work that was done out of sight as one op. Call it inside a suspension."""
         if self.active:
             schema = Schema.stand_in(name)
             place = self.locator.locate(name, sys._getframe(1), [result])
@@ -133,6 +140,10 @@ class Bus(_torch.DispatchMode):
                 return func(*args, **kwargs)
             if any(map(_torch.has_own_dispatch, types)):
                 return NotImplemented  # the subclass goes first; we see the ops that it runs
+        if schema.draws and self.before_draw is not None:
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, torch.Generator):
+                    self.before_draw(argument)
         if not (self._for_views if schema.view else self._for_ops):
             return schema.call(*args, **kwargs)
 
@@ -162,29 +173,6 @@ class Bus(_torch.DispatchMode):
             except Exception as error:
                 listener.failed("on_op", error)
         return result
-
-
-class _Pause:
-    """A class, since a generator costs several microseconds at each watched module."""
-
-    __slots__ = ("_bus", "_calls", "_differentiable", "_plain", "_was_idle", "_was_on")
-
-    def __init__(self, bus: Bus, calls: Calls, differentiable: bool) -> None:
-        self._bus, self._calls, self._differentiable = bus, calls, differentiable
-
-    def __enter__(self) -> None:
-        self._was_on = self._bus.active and _torch.remove_mode(self._bus)
-        self._was_idle, self._calls.idle = self._calls.idle, True
-        self._plain = None if self._differentiable else _torch.no_transforms()
-        if self._plain is not None:
-            self._plain.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        if self._plain is not None:
-            self._plain.__exit__(None, None, None)
-        self._calls.idle = self._was_idle
-        if self._was_on and self._bus.active:
-            _torch.add_mode(self._bus)
 
 
 def _learn(func: Any) -> Schema:

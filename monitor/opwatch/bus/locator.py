@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from bisect import bisect_right
 from types import FrameType
@@ -85,7 +84,7 @@ class Locator:
             module = None if leaf is None else self._calls.models.owner(leaf)
             place = Place(name, "backward", module, find_site(frame, None), None)
         if recording or caller is not None:
-            if threading.get_ident() != self._calls.thread:
+            if not self._calls.on_training_thread():
                 self._unmarked = (weakref.ref(outputs[0]), place) if outputs else None
             elif (end := _torch.next_node_number()) != self._last_end:
                 self._add_nodes(end, place)

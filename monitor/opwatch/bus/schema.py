@@ -71,6 +71,7 @@ class Schema:
         tags = getattr(func, "tags", ())
 
         self.pointwise = torch.Tag.pointwise in tags
+        self.draws = torch.Tag.nondeterministic_seeded in tags
         #: Its tensors are filled in later, by other ranks.
         self.collective = namespace in _COLLECTIVE_NAMESPACES and self.name not in _UNMARKED_VIEWS
         #: What it returns must not be read yet.

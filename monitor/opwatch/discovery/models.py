@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.errors import OpwatchError
+from opwatch.tensors.rng import Generator, is_generator
 
 _REFUSED = {
     "DataParallel": "nn.DataParallel, whose replicas run on threads; use DistributedDataParallel",
@@ -49,12 +50,14 @@ class Models:
         self.generation = 0  # grows whenever the set of modules may have changed
         self.any_found = False  # even if it has been garbage-collected since
         self.compiled = False  # some module is compiled
-        self.ddp: weakref.ref[nn.Module] | None = None
+        self.ran_compiled = False  # or some model has been called from compiled code
+        self._ddp: weakref.ref[nn.Module] | None = None
         self._roots: list[weakref.ref[nn.Module]] = []
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._tables: dict[bool, list[tuple[str, weakref.ref[nn.Module]]]] = {}
         self._owners: dict[int, str] = {}
+        self._generators: tuple[int, list[Generator]] = -1, []
         for model in given:
             self._add_root(model)
 
@@ -77,7 +80,7 @@ class Models:
         if name not in table and id(module) in self.members:
             self._stale()
 
-    def meet(self, module: nn.Module, outermost: bool) -> Member | None:
+    def register(self, module: nn.Module, outermost: bool) -> Member | None:
         """Place a module that is being called and has no path yet."""
         inner = unwrap(module)
         if outermost:
@@ -99,6 +102,11 @@ class Models:
             for top in self._candidates():
                 if any(id(p) in wanted for p in top.parameters()):
                     self._add_root(top)
+
+    @property
+    def ddp(self) -> nn.Module | None:
+        """The DistributedDataParallel around a watched model."""
+        return None if self._ddp is None else self._ddp()
 
     @property
     def in_use(self) -> bool:
@@ -150,6 +158,19 @@ class Models:
             if (module := ref()) is not None:
                 table = _torch.own_buffers(module)
                 yield from ((table, name, tensor) for name, tensor in table.items())
+
+    def modules(self) -> list[nn.Module]:
+        self._table(buffers=False)
+        found = (member.ref() for member in list(self.members.values()) if not member.wrapper)
+        return [module for module in found if module is not None]
+
+    def generators(self, afresh: bool = False) -> list[Generator]:
+        """The random generators that modules hold as attributes."""
+        if afresh or self._generators[0] != self.generation:
+            values = (value for module in self.modules() for value in vars(module).values())
+            found = {id(value): value for value in values if is_generator(value)}
+            self._generators = self.generation, list(found.values())
+        return self._generators[1]
 
     def owner(self, parameter: Tensor) -> str | None:
         if id(parameter) not in self._owners:
@@ -208,7 +229,7 @@ class Models:
         self.members[key] = Member(ref, path, wrapper=inner is not None)
         self.compiled |= _torch.is_compiled(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            self.ddp = weakref.ref(module)
+            self._ddp = weakref.ref(module)
         if inner is not None:
             self._add(inner, path)
             return

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import math
+import gc
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from opwatch import _torch
 from opwatch.discovery.models import Models
+from opwatch.tensors.graph import leaves_of
 
-PATIENCE = 64  # steps; an optimizer that has been idle for longer is not waited for
+# Their wrappers count steps and drive GradScaler, so they must run whole in a skipped step too.
+_FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -24,42 +27,60 @@ def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
     return unwrap_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
 
 
+def find_wrappers() -> list[Optimizer]:
+    """The live optimizers, such as Lookahead, that only pass a step on and so run no hooks."""
+    kinds = {
+        kind
+        for kind in _subclasses(Optimizer)
+        if not _torch.has_step_wrapper(kind) and kind.__module__.split(".")[0] not in _FRAMEWORKS
+    }
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+
+
 class Optimizers:
     """Holds them weakly. With none given, one counts once it is used or holds a watched weight."""
 
     def __init__(self, given: Sequence[Optimizer], models: Models) -> None:
         self.given = [unwrap_optimizer(optimizer) for optimizer in given]
-        self.any_found = False  # even if it has been garbage-collected since
-        self.waits_for_all = False  # a trainer ends the steps in which some stay idle
+        #: How many have been found, even if they have been garbage-collected since.
+        self.count = 0
         self._models = models
         self._candidates: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        # Each with the number of steps that have ended since it last stepped.
-        self._idle: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._checked = -1
+        self._found: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._checked_generation = -1
         for optimizer in self.given:
             self._adopt(optimizer)
 
     def note(self, optimizer: Optimizer) -> None:
+        """`optimizer` exists."""
         if not self.given:
             self._candidates[optimizer] = None
-            self._checked = -1
+            self._checked_generation = -1
 
     def use(self, optimizer: Optimizer) -> bool:
         """`optimizer` is being used. Say whether it is one of the run's."""
-        if optimizer not in self._idle:
+        if optimizer not in self._found:
             if self.given and not _covers(self.given, optimizer):
                 return False
             self._adopt(optimizer)
         return True
 
+    def adopt_trainers_of(self, roots: Sequence[Tensor]) -> None:
+        """For a loss whose model was not seen to be called, as from inside compiled code."""
+        if self._candidates:
+            reached = set(map(id, leaves_of(roots)))
+            for optimizer in list(self._candidates):
+                if any(id(p) in reached for p in parameters_of(optimizer)):
+                    self._adopt(optimizer)
+
     def found(self) -> list[Optimizer]:
-        if self._candidates and self._checked != self._models.generation:
+        if self._candidates and self._checked_generation != self._models.generation:
             watched = {id(p) for p in self._models.parameters().values()}
             for optimizer in list(self._candidates):
                 if any(id(p) in watched for p in parameters_of(optimizer)):
                     self._adopt(optimizer)
-            self._checked = self._models.generation
-        return list(self._idle)
+            self._checked_generation = self._models.generation
+        return list(self._found)
 
     def all(self) -> list[Optimizer]:
         """Those found; before any model is known, those that might be."""
@@ -68,29 +89,29 @@ class Optimizers:
     def parameters(self) -> list[Tensor]:
         return [p for optimizer in self.found() for p in parameters_of(optimizer)]
 
-    def all_stepped(self, stepped: list[Optimizer]) -> bool:
-        """One whose weights another has updated is its wrapper or its forerunner."""
-        patience = math.inf if self.waits_for_all else PATIENCE
-        return all(
-            optimizer in stepped or self._idle[optimizer] >= patience or _covers(stepped, optimizer)
-            for optimizer in self.found()
-        )
+    def outstanding(self, updated: list[Optimizer]) -> list[Optimizer]:
+        """Those that may still step after the `updated` ones.
 
-    def step_ended(self, stepped: list[Optimizer]) -> None:
-        if stepped:
-            for optimizer, idle in list(self._idle.items()):
-                self._idle[optimizer] = 0 if optimizer in stepped else idle + 1
-
-    def _adopt(self, optimizer: Optimizer) -> None:
-        self.any_found = True
-        self._candidates.pop(optimizer, None)
-        self._idle[optimizer] = PATIENCE - 1  # waited for once, until it has shown that it steps
-        self.find_owners(optimizer)
+        One whose weights have all been updated wraps another, or has been replaced by it.
+        """
+        return [each for each in self.found() if not (each in updated or _covers(updated, each))]
 
     def find_owners(self, optimizer: Optimizer) -> None:
         self._models.adopt_owners(parameters_of(optimizer))
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        self.count += 1
+        self._candidates.pop(optimizer, None)
+        self._found[optimizer] = None
+        self.find_owners(optimizer)
 
 
 def _covers(optimizers: Iterable[Optimizer], other: Optimizer) -> bool:
     held = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
     return all(id(p) in held for p in parameters_of(other))
+
+
+def _subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

@@ -13,5 +13,8 @@ class Reading:
     def __init__(self, scalar: torch.Tensor) -> None:
         self._readout = Readout.of(scalar)
 
+    def ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
     def wait(self) -> float:
         return float(self._readout.wait().item().real)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,36 +13,56 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch, Layout
-from opwatch.distributed.ranks import is_distributed, new_group
+from opwatch.batches.stream import Current
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import Optimizers
+from opwatch.distributed.groups import is_distributed, new_group
 from opwatch.errors import ConfigError
+from opwatch.events.writer import EventLog
+from opwatch.gpu.budget import Budget
 from opwatch.gpu.kernel import Kernel
 from opwatch.gpu.slots import Slots
 from opwatch.hosting.guard import Guard
+from opwatch.hosting.host import Host
+from opwatch.hosting.plan import When
 from opwatch.steps.passes import Pass
-from opwatch.steps.tracker import Tracker
+from opwatch.steps.step import StepMachine
 from opwatch.taps import transforms
 from opwatch.taps.selected import Selected, Tap
 from opwatch.taps.selector import Selector
 
-When = Callable[[int], bool]
+
+@dataclass(frozen=True)
+class Resources:
+    """The parts of a run that all its plugins' contexts read from."""
+
+    events: EventLog
+    layout: Layout
+    models: Models
+    optimizers: Optimizers
+    machine: StepMachine
+    current: Current
+    budget: Budget
+    data_group: Any
 
 
 class Context:
-    """A plugin's view of the run. Make standing requests in `__init__` or `on_start`."""
+    """A plugin's view of the run.
 
-    def __init__(self, guard: Guard, tracker: Tracker) -> None:
+    A standing request that is made after `on_start` holds from the end of the next step.
+    """
+
+    def __init__(self, guard: Guard, host: Host, run: Resources) -> None:
         #: The plugin's key in the config.
         self.name = guard.key
-        self.log = tracker.events.logger(guard.key)
-        self._guard, self._tracker = guard, tracker
-        self._ops_when: When | None = None
-        self._views = self._rewinds = True
+        self.log = run.events.logger(guard.key)
+        self._guard, self._host, self._run = guard, host, run
 
     # The run
 
     @property
     def run_dir(self) -> Path:
-        return self._tracker.events.run_dir
+        return self._run.events.run_dir
 
     @property
     def plugin_dir(self) -> Path:
@@ -52,64 +73,64 @@ class Context:
 
     @property
     def attempt(self) -> int:
-        return self._tracker.events.attempt
+        return self._run.events.attempt
 
     @property
     def rank(self) -> int:
-        return self._tracker.events.rank
+        return self._run.events.rank
 
     @property
     def world_size(self) -> int:
-        return self._tracker.events.world_size
+        return self._run.events.world_size
 
     @property
     def data_group(self) -> Any:
         """The data-parallel ranks that the monitor was given. None means all ranks."""
-        return self._tracker.data_group
+        return self._run.data_group
 
     @property
     def layout(self) -> Layout:
-        return self._tracker.layout
+        return self._run.layout
 
     @property
     def models(self) -> list[nn.Module]:
-        return self._tracker.models.all()
+        return self._run.models.all()
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return self._tracker.optimizers.all()
+        return self._run.optimizers.all()
 
     def module_paths(self) -> list[str]:
         """Of every watched model, without wrappers. The root's is empty."""
-        return self._tracker.models.paths()
+        return self._run.models.paths()
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Of every watched model, each once, by a path without wrappers."""
-        return self._tracker.models.parameters()
+        return self._run.models.parameters()
 
     def named_buffers(self) -> dict[str, Tensor]:
-        return self._tracker.models.buffers()
+        return self._run.models.buffers()
 
     # The moment
 
     @property
     def step(self) -> int:
         """The index of the step in progress, or else of the next one."""
-        return self._tracker.index
+        return self._run.machine.index
 
     @property
     def batch(self) -> Batch | None:
-        return self._tracker.batch
+        return self._run.current.batch
 
     @property
     def current_pass(self) -> Pass:
         """The forward and backward pass that ops belong to now."""
-        return self._tracker.current_pass
+        return self._run.machine.current
 
     @property
     def training(self) -> bool:
         """False during evaluation."""
-        return self._tracker.training
+        return self._run.current.training
 
     # Standing requests
 
@@ -126,7 +147,7 @@ class Context:
         With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
         """
         tap = Tap(self._guard, self._parse(selector), fn, self._guarded(when), ragged)
-        self._tracker.taps.watches.append(tap)
+        self._host.request(self.name, lambda old: replace(old, watches=(*old.watches, tap)))
 
     def transform(
         self, selector: Selector | str, fn: Callable[[Selected], Tensor], when: When | None = None
@@ -136,15 +157,30 @@ class Context:
         if parsed.kind not in transforms.KINDS:
             kinds = ", ".join(f"{kind}:" for kind in transforms.KINDS)
             raise ConfigError(f"{self.name}: cannot replace {str(parsed)!r}, only {kinds} tensors")
-        self._tracker.taps.transforms.append(Tap(self._guard, parsed, fn, self._guarded(when)))
+        tap = Tap(self._guard, parsed, fn, self._guarded(when))
+        self._host.request(self.name, lambda old: replace(old, transforms=(*old.transforms, tap)))
 
     def want_ops(self, when: When | None = None, *, views: bool = True) -> None:
         """Narrow `on_op` to the steps that `when` accepts, and to ops that are not mere views."""
-        self._ops_when, self._views = self._guarded(when), views
+        self._request(ops_when=self._guarded(when), views=views)
 
     def want_rewinds(self, wanted: bool) -> None:
         """A plugin with `before_update` that will never skip or rerun saves a copy a step."""
-        self._rewinds = wanted
+        self._request(rewinds=wanted)
+
+    def want_rollback(self, wanted: bool) -> None:
+        """With False, a skip leaves this plugin's state as it is. Checkpoints still hold it."""
+        self._request(rollback=wanted)
+
+    def want_inputs(self, wanted: bool) -> None:
+        """Whether it needs the batches and model inputs of a step's earlier passes, up to a cap.
+
+        Unless every plugin has said, a step keeps all its batches.
+        """
+        self._request(inputs=wanted)
+
+    def _request(self, **changes: Any) -> None:
+        self._host.request(self.name, lambda old: replace(old, **changes))
 
     def _guarded(self, when: When | None) -> When | None:
         return None if when is None else self._guard.wrap("when", when)
@@ -161,13 +197,13 @@ class Context:
         return Kernel(source, name)
 
     def slots(self, device: torch.device, width: int) -> Slots:
-        return Slots(device, width, self._tracker.budget)
+        return Slots(device, width, self._run.budget)
 
     def empty(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, purpose: str
     ) -> Tensor:
         """Uninitialised memory that counts against the monitor's cap."""
-        return self._tracker.budget.empty(shape, dtype, device, f"{self.name}: {purpose}")
+        return self._run.budget.empty(shape, dtype, device, f"{self.name}: {purpose}")
 
     def process_group(self, timeout: timedelta | None = None, backend: str | None = None) -> Any:
         """A new group over the data-parallel ranks, which must all ask. None in one process."""

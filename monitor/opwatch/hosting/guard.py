@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from opwatch.distributed.ranks import is_distributed
+from opwatch.distributed.groups import is_distributed
 from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")

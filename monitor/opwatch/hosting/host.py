@@ -3,104 +3,133 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import pluggy
 
 from opwatch import hookspec
+from opwatch.batches.batch import Batch
+from opwatch.errors import PluginError
 from opwatch.hosting.guard import Guard
 from opwatch.hosting.guarded_batches import GuardedBatches
+from opwatch.hosting.plan import Function, Hosted, Plan, Requests
 from opwatch.hosting.registry import HOOKS
 from opwatch.tensors.tree import tensors_in
 
-if TYPE_CHECKING:
-    from opwatch.batches.batch import Batch
-
-Function = Callable[..., Any]
-
 
 class Host:
-    """pluggy finds and orders the hooks. The calls are ours, so that each has its guard."""
+    """pluggy finds and checks the hooks. The calls are ours, so that each has its guard.
+
+    Whatever changes a plugin, its requests or its failure only marks the plan as outdated.
+    `plan` itself changes in `replan`, which the runtime calls between steps.
+    """
 
     def __init__(self) -> None:
-        self.plugins: dict[str, Any] = {}
-        self.guards: dict[str, Guard] = {}
-        #: `hook.on_batch(batch=...)` calls every plugin.
-        self.hook = SimpleNamespace(**{name: partial(self._call, name) for name in HOOKS})
-        self.hook.on_step_end = self._end_step
-        # By hook and key. Each takes all of the hook's arguments, in their order.
-        self._bare: dict[str, dict[str, Function]] = {name: {} for name in HOOKS}
-        self._guarded: dict[str, dict[str, Function]] = {}
+        self.plan = Plan.of(())
+        self._plugins: dict[str, Hosted] = {}
+        self._outdated = False
         self._closed: set[str] = set()
 
-    def register(self, plugins: Mapping[str, Any]) -> None:
-        self.plugins.update(plugins)
-        manager = pluggy.PluginManager("opwatch")
-        manager.add_hookspecs(hookspec)
-        for key, plugin in reversed(self.plugins.items()):  # pluggy calls the last one first
-            manager.register(plugin, key)
-        manager.check_pending()
-        for hook in HOOKS:
-            found = reversed(getattr(manager.hook, hook).get_hookimpls())
-            self._bare[hook] = {each.plugin_name: _taking_all(hook, each) for each in found}
-        self.refresh()
+    def add(self, guard: Guard, make: Callable[[], Any]) -> None:
+        """`make` builds the plugin, which may make its requests meanwhile."""
+        self._put(Hosted(guard))
+        instance = guard.call("__init__", make)
+        if guard.failure is None:
+            found = _implementations(instance, guard.key)
+            hooks = {hook: _taking_all(hook, each) for hook, each in found.items()}
+            order = {hook: each.trylast - each.tryfirst for hook, each in found.items()}
+            plugin = self._plugins[guard.key]
+            self._put(replace(plugin, instance=instance, hooks=hooks, order=order))
+
+    def request(self, key: str, change: Callable[[Requests], Requests]) -> None:
+        plugin = self._plugins[key]
+        self._put(replace(plugin, requests=change(plugin.requests)))
 
     def intercept(self, wrap: Callable[[str, Function], Function]) -> None:
         """Replace each implementation with `wrap(hook, implementation)`."""
-        for hook, functions in self._bare.items():
-            self._bare[hook] = {key: wrap(hook, each) for key, each in functions.items()}
-        self.refresh()
+        for plugin in list(self._plugins.values()):
+            hooks = {hook: wrap(hook, each) for hook, each in plugin.hooks.items()}
+            self._put(replace(plugin, hooks=hooks))
 
-    def refresh(self) -> None:
-        """Leave out the plugins that have been disabled since the last call."""
-        self._guarded = {}
+    def outdate(self) -> None:
+        self._outdated = True
 
-    def bare_functions(self, hook: str) -> dict[str, Function]:
-        """Each enabled plugin's implementation of `hook`, by key. The caller must guard it."""
-        return {key: each for key, each in self._bare[hook].items() if not self.guards[key].failure}
+    def replan(self) -> Plan:
+        if self._outdated:
+            self._outdated = False
+            self.plan = Plan.of(list(self._plugins.values()))
+        return self.plan
 
-    def functions(self, hook: str) -> dict[str, Function]:
-        """The same with its guard, to call with keywords."""
-        cache = self._guarded
-        if hook not in cache:
-            cache[hook] = {
-                key: _guarded(self.guards[key], hook, function)
-                for key, function in self.bare_functions(hook).items()
-            }
-        return cache[hook]
+    @property
+    def instances(self) -> dict[str, Any]:
+        """By key, each plugin that could be made, disabled or not."""
+        return {key: p.instance for key, p in self._plugins.items() if p.instance is not None}
+
+    @property
+    def failures(self) -> dict[str, PluginError]:
+        return {key: p.guard.failure for key, p in self._plugins.items() if p.guard.failure}
+
+    def having(self, hook: str) -> list[tuple[Guard, Function]]:
+        """The enabled plugins that have `hook`. The caller must guard each function."""
+        return [each for each in self.plan.hooks[hook] if each[0].failure is None]
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        for guard, function in self.plan.hooks[hook]:
+            if guard.failure is None:
+                guard.call(hook, function, *arguments)
+
+    def wrap_batches(
+        self, batches: Iterator[Batch], training: bool | None
+    ) -> list[Iterator[Batch]]:
+        """The iterators that plugins put around `batches`, the innermost first."""
+        chain = [batches]
+        for guard, function in self.having("wrap_batches"):
+            if (wrapped := GuardedBatches(guard, chain[-1]).start(function, training)) is not None:
+                chain.append(wrapped)
+        return chain[1:]
 
     def close(self, key: str, error: BaseException | None) -> None:
         """Call a plugin's `on_close` once. A disabled one is told its own failure."""
-        if key not in self._closed and (on_close := self._bare["on_close"].get(key)):
+        plugin = self._plugins[key]
+        if key not in self._closed and "on_close" in plugin.hooks:
             self._closed.add(key)
-            guard = self.guards[key]
-            guard.call("on_close", on_close, guard.failure or error)
+            plugin.guard.call("on_close", plugin.hooks["on_close"], plugin.guard.failure or error)
 
-    def state(self) -> dict[str, Any]:
-        """A copy of the state of each plugin that has any."""
+    def close_disabled(self) -> None:
+        """For a step's end, when none of their code is running on any thread."""
+        for key in self.failures:
+            self.close(key, None)
+
+    def state(self, keys: Collection[str] | None = None) -> dict[str, Any]:
+        """A copy of the state of each plugin that has any, or of those with these keys."""
         states = {
-            key: self.guards[key].call("state_dict", _copy_result, function)
-            for key, function in self.bare_functions("state_dict").items()
+            guard.key: guard.call("state_dict", _copy_result, function)
+            for guard, function in self.having("state_dict")
+            if keys is None or guard.key in keys
         }
         return {key: state for key, state in states.items() if state is not None}
 
+    def state_to_roll_back(self) -> dict[str, Any]:
+        return self.state(self.plan.rolled_back)
+
     def load_state(self, states: Mapping[str, Any]) -> None:
-        for key, function in self.functions("load_state_dict").items():
-            if key in states:
-                function(state=_copy(states[key]))
+        for guard, function in self.having("load_state_dict"):
+            if guard.key in states:
+                guard.call("load_state_dict", function, _copy(states[guard.key]))
 
-    def _call(self, hook: str, **given: Any) -> None:
-        for function in self.functions(hook).values():
-            function(**given)
+    def _put(self, plugin: Hosted) -> None:
+        self._plugins[plugin.guard.key] = plugin
+        self._outdated = True
 
-    def _end_step(self, **given: Any) -> None:
-        self._call("on_step_end", **given)
-        for key, guard in self.guards.items():
-            if guard.failure:  # none of its code is running now, on any thread
-                self.close(key, None)
+
+def _implementations(instance: Any, key: str) -> dict[str, pluggy.HookImpl]:
+    manager = pluggy.PluginManager("opwatch")
+    manager.add_hookspecs(hookspec)
+    manager.register(instance, key)
+    manager.check_pending()
+    return {hook: each for hook in HOOKS for each in getattr(manager.hook, hook).get_hookimpls()}
 
 
 def _taking_all(hook: str, implementation: pluggy.HookImpl) -> Function:
@@ -110,16 +139,6 @@ def _taking_all(hook: str, implementation: pluggy.HookImpl) -> Function:
         return function
     positions = [HOOKS[hook].index(name) for name in names]
     return lambda *args: function(*[args[at] for at in positions])
-
-
-def _guarded(guard: Guard, hook: str, function: Function) -> Function:
-    def wrap_batches(batches: Iterator[Batch], training: bool | None) -> Iterator[Batch] | None:
-        return None if guard.failure else GuardedBatches(guard, batches).start(function, training)
-
-    if hook == "wrap_batches":
-        return wrap_batches
-    call, names = guard.wrap(hook, function), HOOKS[hook]
-    return lambda **given: call(*[given[name] for name in names])
 
 
 def _copy_result(state_dict: Function) -> Any:

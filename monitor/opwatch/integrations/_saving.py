@@ -24,7 +24,7 @@ def saved_state(monitor: Monitor) -> State:
     for key, given in plugins.items():
         own = map_tensors(_without_numpy_scalars(given), lambda _, tensor: tensor.cpu())
         if obstacle := _obstacle(own):
-            monitor._tracker.warn_once(
+            monitor._runtime.warn_once(
                 "state_not_saved",
                 f"the state of {key} is left out of checkpoints, which could not be loaded with it "
                 f"({obstacle}). Have its state_dict return only tensors and plain values",

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from opwatch import monitor as monitors
 from opwatch.batches.batch import Batch
-from opwatch.batches.stream import Stream
 from opwatch.config import RunConfig
+from opwatch.drivers.trainer import TrainerDriver
 from opwatch.errors import ConfigError, NonFiniteError
 from opwatch.integrations._relay import Entry, Relay
 from opwatch.integrations._saving import State
@@ -31,19 +31,18 @@ class Session:
         publish: Callable[[int, Entry], None],
     ) -> None:
         self.monitor = Monitor(config, model, list(optimizers), start_step=step)
-        self.tracker = self.monitor._tracker
-        self.tracker.optimizers.waits_for_all = True
+        self.runtime = self.monitor._runtime
+        self._driver = self.runtime.driver = TrainerDriver(self.runtime)
         self.undo = ExitStack()  # of what the callback changes in the trainer
         self._publish, self._relay = publish, Relay()
-        self._training, self._evaluation = Stream(True), Stream(False)
         self._published_at = step
         self._checked = False
-        self.tracker.events.subscribers.append(self._relay.see)
+        self.runtime.events.subscribers.append(self._relay.see)
 
     def start(self) -> None:
-        for key in self.tracker.host.functions("wrap_batches"):
+        for guard, _ in self.runtime.host.having("wrap_batches"):
             raise ConfigError(
-                f"{key} changes the batches, which a trainer's callback only sees once the "
+                f"{guard.key} changes the batches, which a trainer's callback only sees once the "
                 "trainer has fetched them. Use it in a loop of your own, with monitor.batches()"
             )
         self.monitor.__enter__()
@@ -56,7 +55,7 @@ class Session:
             error = late
             raise
         finally:
-            if isinstance(error, NonFiniteError) and error.finding.rank != self.tracker.events.rank:
+            if isinstance(error, NonFiniteError) and error.finding.rank != self.runtime.events.rank:
                 self._relay.add(error.finding)
             # After an error the other ranks may never answer.
             self._send(statistics=True, together=error is None)
@@ -65,34 +64,36 @@ class Session:
 
     def resume(self, states: Sequence[State | None], checkpoint: str) -> None:
         """Take this rank's from the saved state of each rank. The step stays the trainer's."""
-        tracker, rank = self.tracker, self.tracker.events.rank
+        runtime, rank = self.runtime, self.runtime.events.rank
         state = states[rank] if rank < len(states) else None
         if state is None and states and (state := states[0]) is not None:
             message = f"{checkpoint} has no state of opwatch for rank {rank}, which takes rank 0's"
-            tracker.warn_once("state_missing", message)
+            runtime.warn_once("state_missing", message)
         if state is not None:
             self.load(state)
         saved = {} if state is None else state["plugins"]
-        with tracker.bus.paused():
-            fresh = [key for key in tracker.host.state() if key not in saved]
+        with runtime.bus.suspended():
+            fresh = [key for key in runtime.host.state() if key not in saved]
         if fresh:
-            tracker.warn_once(
+            runtime.warn_once(
                 "state_missing",
                 f"{checkpoint} has no state of {', '.join(fresh)}: it was saved without "
                 "OpwatchCallback, with another config, or after plugin_disabled or "
-                f"state_not_saved. From step {tracker.index} they start afresh, so the run may "
-                "differ from an uninterrupted one",
+                f"state_not_saved. From step {runtime.machine.index} they start afresh, so the "
+                "run may differ from an uninterrupted one",
             )
 
     def load(self, state: State) -> None:
         is_state = isinstance(state, Mapping)  # if not, the monitor says so
-        self.monitor.load_state_dict({**state, "step": self.tracker.index} if is_state else state)
+        self.monitor.load_state_dict(
+            {**state, "step": self.runtime.machine.index} if is_state else state
+        )
 
     # Batches and steps
 
     def train_on(self, data: Any, step: int, advice: str) -> None:
         """`advice` says how to get a key into the batches, should the config name one in vain."""
-        batch = Batch(data, self.tracker.layout)
+        batch = Batch(data, self.runtime.layout)
         if not self._checked:
             for setting, key in self._missing(batch).items():
                 keys = ", ".join(map(repr, batch.fields)) or "none"
@@ -101,32 +102,30 @@ class Session:
                     f"{keys}). {advice}"
                 )
             self._checked = True
-        self.tracker.catch_up(step)
-        self._training.resting = False
-        self.tracker.feed.push(batch, self._training)
+        with self.runtime.bus.suspended():
+            self._driver.training_began(batch, step)
 
     def end_training(self) -> None:
         """Other callbacks may call the model now, say to draw samples, even in training mode."""
-        self._training.resting = True
+        self._driver.training_ended()
 
     def evaluate_on(self, data: Any) -> None:
         """An evaluation set need not have ids."""
-        batch = Batch(data, self.tracker.layout)
-        self._evaluation = Stream(False)
-        self.tracker.feed.push(
-            batch._without_ids() if self._missing(batch) else batch, self._evaluation
-        )
+        batch = Batch(data, self.runtime.layout)
+        with self.runtime.bus.suspended():
+            self._driver.evaluation_began(batch._without_ids() if self._missing(batch) else batch)
 
     def end_evaluation(self) -> None:
-        self._evaluation.closed = self._evaluation.exhausted = True
+        self._driver.evaluation_ended()
 
     def reached(self, step: int, log_every: int) -> None:
         """The trainer has counted `step` updates, on every rank. 0 means it logs at no step."""
-        self.tracker.catch_up(step)
+        with self.runtime.bus.suspended():
+            self._driver.reached(step)
         if log_every and step // log_every > self._published_at // log_every:
             self._published_at = step
             self.publish()
-        elif self._relay.has_alerts and self.tracker.events.world_size == 1:
+        elif self._relay.has_alerts and self.runtime.events.world_size == 1:
             self._send(statistics=False, together=False)
 
     def publish(self) -> None:
@@ -134,13 +133,15 @@ class Session:
         self._send(statistics=True, together=True)
 
     def _send(self, statistics: bool, together: bool) -> None:
-        host = self.tracker.host
-        with self.tracker.bus.paused():
-            if statistics and self.tracker.events.rank == 0:
-                for key, ask in host.bare_functions("stats_for_loggers").items():
-                    host.guards[key].call("stats_for_loggers", self._relay.collect, key, ask)
-            entries = self._relay.take(statistics, self.tracker.ranks.share if together else None)
-            for step, entry in entries.items() if self.tracker.events.rank == 0 else ():
+        host = self.runtime.host
+        with self.runtime.bus.suspended():
+            if statistics and self.runtime.events.rank == 0:
+                for guard, ask in host.having("stats_for_loggers"):
+                    guard.call("stats_for_loggers", self._relay.collect, guard.key, ask)
+            entries = self._relay.take(
+                statistics, self.runtime.agreement.share if together else None
+            )
+            for step, entry in entries.items() if self.runtime.events.rank == 0 else ():
                 self._publish(step, entry)
 
     def _missing(self, batch: Batch) -> dict[str, str]:

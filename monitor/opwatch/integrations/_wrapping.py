@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from opwatch import patching
 from opwatch.errors import OpwatchError
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
-    """Have `owner.name(...)` call `around(original, ...)`. Returns what undoes it."""
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> patching.Undo:
+    """Have `owner.name(...)` call `around(original, ...)`."""
     if not hasattr(owner, name):
         raise OpwatchError(
             f"OpwatchCallback does not support this version of {type(owner).__name__}, which has "
             f"no {name}. `opwatch run` works without the callback"
         )
-    original, was_own = getattr(owner, name), name in vars(owner)
-
-    @functools.wraps(original, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
-    return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)
+    return patching.wrap_method(owner, name, around)

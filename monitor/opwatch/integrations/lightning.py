@@ -19,8 +19,7 @@ from opwatch.integrations._saving import State, saved_state
 from opwatch.integrations._session import Session, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
 from opwatch.monitor import Monitor
-from opwatch.steps.passes import RootCall
-from opwatch.steps.tracker import Tracker
+from opwatch.runtime import Runtime
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -67,7 +66,7 @@ class OpwatchCallback(Callback):
         states = [saved_state(self.monitor)]
         if self._distributed and dist.is_initialized():
             mine, states = states[0], states * dist.get_world_size()
-            with self.monitor._tracker.bus.paused():
+            with self.monitor._runtime.bus.suspended():
                 dist.all_gather_object(states, mine)
         return {"version": _VERSION, "ranks": states}
 
@@ -96,10 +95,10 @@ class OpwatchCallback(Callback):
         self._distributed = trainer.world_size > 1
         self._shows_training = _takes_batches(pl_module.training_step)
         self._shows_validation = _takes_batches(pl_module.validation_step)
-        strategy, tracker = trainer.strategy, session.tracker
-        session.undo.callback(wrap(strategy, "_forward_redirection", partial(_redirect, tracker)))
-        if tracker.records and pl_module.automatic_optimization and self._shows_training:
-            recorded = partial(_record_step, tracker, strategy)
+        strategy, runtime = trainer.strategy, session.runtime
+        session.undo.callback(wrap(strategy, "_forward_redirection", partial(_redirect, runtime)))
+        if runtime.host.plan.records and pl_module.automatic_optimization and self._shows_training:
+            recorded = partial(_record_step, runtime, strategy)
             session.undo.callback(wrap(strategy, "training_step", recorded))
         loaded, self._loaded = self._loaded, None
         if trainer.ckpt_path is not None:
@@ -150,34 +149,35 @@ def _takes_batches(step: Callable[..., Any]) -> bool:
 
 
 def _redirect(
-    tracker: Tracker, redirect: Any, wrapper: Any, module: Any, name: str, *args: Any, **kwargs: Any
+    runtime: Runtime, redirect: Any, wrapper: Any, module: Any, name: str, *args: Any, **kwargs: Any
 ) -> Any:
     """Under DDP, Lightning passes a step off as `forward`. Show only the calls inside it."""
-    calls, method = tracker.calls, getattr(module, name)
+    calls, method = runtime.bus.calls, getattr(module, name)
+    was_passing = calls.thread.passing
 
     def step(*args: Any, **kwargs: Any) -> Any:
         delattr(module, _STEP)
-        calls.idle = was_idle
-        return method(*args, **kwargs)
+        with calls.passing(was_passing):
+            return method(*args, **kwargs)
 
     setattr(module, _STEP, step)
-    was_idle, calls.idle = calls.idle, True
     try:
-        return redirect(wrapper, module, _STEP, *args, **kwargs)
+        with calls.passing(True):
+            return redirect(wrapper, module, _STEP, *args, **kwargs)
     finally:
-        calls.idle = was_idle
         vars(module).pop(_STEP, None)
 
 
 def _record_step(
-    tracker: Tracker, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
+    runtime: Runtime, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Lets a rerun cover `training_step`, which joins the modules and computes the loss."""
-    with tracker.bus.paused():
-        call = RootCall(strategy.lightning_module, (args, kwargs), partial(_step_again, strategy))
+    with runtime.bus.suspended():
+        again = partial(_step_again, strategy)
+        call = runtime.record_whole(strategy.lightning_module, (args, kwargs), again)
     output = original(*args, **kwargs)
-    with tracker.bus.paused():
-        tracker.forwards.record_whole(call, _loss_of(output))
+    with runtime.bus.suspended():
+        runtime.whole_returned(call, _loss_of(output))
     return output
 
 

@@ -2,47 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
+from opwatch.batches.stream import Current
 from opwatch.bus.calls import Calls
+from opwatch.bus.dispatch import Bus, Listener
 from opwatch.discovery.models import unwrap
-from opwatch.recovery.snapshot import Snapshot
-from opwatch.steps.passes import MAX_CALLS, Pass, RootCall
-from opwatch.tensors.rng import RandomState
+from opwatch.discovery.optimizers import Optimizers
+from opwatch.gpu.budget import Budget
+from opwatch.recovery import aside
+from opwatch.recovery.rollback import PluginStates, Rollback
+from opwatch.recovery.snapshot import BufferSnapshot
+from opwatch.steps.passes import Pass
+from opwatch.steps.recording import MAX_CALLS, RootCall
+from opwatch.steps.retention import MAX_KEPT_BYTES
+from opwatch.steps.step import Rerun, StepMachine, StepRecord, forwards_of
+from opwatch.taps.taps import Taps
 from opwatch.tensors.tree import map_tensors, tensors_in
 
-if TYPE_CHECKING:
-    from opwatch.steps.step import Step
-    from opwatch.steps.tracker import Tracker
-
-
-@dataclass
-class Rerun:
-    #: Whether the models' outputs held the whole loss. If not, backward started from zero.
-    complete: bool
-    #: The scalar outputs that went into the loss, or else every output, each with its pass.
-    outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
-    #: What cut it short, if anything did.
-    error: str | None = None
+_RELEASED = f"the inputs of earlier passes are kept only up to {MAX_KEPT_BYTES // 2**20} MiB"
 
 
 class Rerunner:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+    """`new_listeners` gives those that want ops now, and did not when the step began."""
 
-    def why_not(self, step: Step) -> str | None:
-        passes = _live(step)
-        calls = [call for each in passes for call in each.calls]
-        if step._applied or step._updates_in_backward:
+    def __init__(
+        self,
+        machine: StepMachine,
+        current: Current,
+        bus: Bus,
+        taps: Taps,
+        optimizers: Optimizers,
+        budget: Budget,
+        rollback: Rollback,
+        plugins: PluginStates,
+        new_listeners: Callable[[], Sequence[Listener]],
+    ) -> None:
+        #: While it is set, nothing that happens is the loop's.
+        self.running = False
+        self._machine, self._current, self._bus, self._taps = machine, current, bus, taps
+        self._models, self._optimizers, self._budget = bus.calls.models, optimizers, budget
+        self._rollback, self._plugins, self._new_listeners = rollback, plugins, new_listeners
+
+    def why_not(self, record: StepRecord) -> str | None:
+        passes = _live(record)
+        calls = [call for each in passes for call in each.recording.calls]
+        if record.weights_changed or record.updates_in_backward:
             return "an optimizer had already changed the weights in this step"
-        if not self._tracker.snapshot.taken:
+        if not self._rollback.taken:
             return "no plugin asked for the state that a rewind needs"
         if not passes:
             return "the step did not call backward()"
@@ -56,76 +69,88 @@ class Rerunner:
             return "the model's inputs were overwritten in place"
         return None
 
-    def inexact(self, step: Step) -> list[str]:
-        calls = [call for each in step.passes for call in each.calls]
+    def why_inexact(self, record: StepRecord) -> list[str]:
+        calls = [call for each in record.passes for call in each.recording.calls]
         drew = any(c.random_after and not c.random_after.same_as(c.random_before) for c in calls)
         reasons = []
-        if self._tracker.ran_compiled:
+        if self._models.ran_compiled:
             reasons.append(
                 "compiled code draws other dropout masks than eager code"
                 if drew or not calls
                 else "compiled code rounds differently from eager code"
             )
-        on_gpu = any(p.is_cuda for p in self._tracker.models.parameters().values())
+        on_gpu = any(p.is_cuda for p in self._models.parameters().values())
         if on_gpu and not torch.are_deterministic_algorithms_enabled():
             reasons.append("GPU kernels may be nondeterministic")
         return reasons
 
     @contextmanager
-    def run(self, step: Step, zero_gradient: bool) -> Iterator[Rerun]:
-        tracker, passes = self._tracker, _live(step)
-        complete = all(
-            each._model_holds_loss and all(call.arguments is not None for call in each.calls)
-            for each in passes
-        )
-        rerun, forwards = Rerun(complete), step.forwards
-        with ExitStack() as undo:
-            self._set_aside(undo)
-            tracker.snapshot.restore_buffers()
-            tracker.snapshot.restore_plugins()
-            with tracker.rerunning():
+    def run(self, record: StepRecord, zero_gradient: bool) -> Iterator[Rerun]:
+        passes, forwards = _live(record), forwards_of(record, self._machine)
+        kept = [each for each in passes if not each.recording.released]
+        rerun = Rerun(all(each.recording.holds_loss and each.can_rerun for each in kept))
+        if len(kept) < len(passes):
+            rerun.lacked = f"{len(passes) - len(kept)} of {len(passes)} passes, since {_RELEASED}"
+        with self._bus.suspended(), ExitStack() as undo:
+            before_draw = self._set_aside(undo)
+            self._rollback.start.buffers.restore()
+            self._rollback.restore_plugins()
+            with self._rerunning(before_draw):
                 try:
                     for each in forwards:
-                        tracker.current_pass = each
+                        self._machine.swap_pass(each)
+                        self._current.batch = each.batch
                         if each in passes:
-                            _run_pass(tracker.calls, each, rerun, zero_gradient or not complete)
+                            from_zero = zero_gradient or not rerun.complete
+                            _run_pass(self._bus.calls, each, rerun, from_zero)
                         else:
-                            _run_for_buffers(tracker.calls, each)
+                            _run_for_buffers(self._bus.calls, each)
                 except Exception as error:  # the model may not bear a second call, or lack memory
-                    if any(map(_torch.is_distributed, tracker.models.parameters().values())):
+                    if any(map(_torch.is_distributed, self._models.parameters().values())):
                         raise  # the other ranks would wait for this one's shards for ever
                     rerun.error = f"{type(error).__name__}: {error}".partition("\n")[0].strip(": ")
             yield rerun
 
-    def _set_aside(self, undo: ExitStack) -> None:
-        """Arrange for the loop to find everything as it left it."""
-        tracker = self._tracker
-        after = Snapshot(tracker.models, tracker.host, tracker.budget)
-        after.take()
-        undo.callback(after.restore_plugins)
-        undo.callback(after.restore_buffers)
-        undo.callback(RandomState.now().restore)
-        undo.callback(setattr, tracker, "current_pass", tracker.current_pass)
-        parameters = [*tracker.models.parameters().values(), *tracker.optimizers.parameters()]
-        for parameter in {id(p): p for p in parameters}.values():
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
+    def _set_aside(self, undo: ExitStack) -> Callable[[torch.Generator], None]:
+        buffers = BufferSnapshot(self._models, self._budget)
+        buffers.take()
+        undo.callback(self._plugins.load_state, self._plugins.state_to_roll_back())
+        undo.callback(buffers.restore)
+        undo.callback(self._machine.swap_pass, self._machine.current)
+        parameters = [*self._models.parameters().values(), *self._optimizers.parameters()]
+        parameters = list({id(p): p for p in parameters}.values())
+        aside.set_gradients_aside(undo, parameters)
+        aside.keep_attributes(undo, self._models, parameters)
+        return aside.keep_generators(undo, self._models)
+
+    @contextmanager
+    def _rerunning(self, before_draw: Callable[[torch.Generator], None]) -> Iterator[None]:
+        with ExitStack() as undo:
+            locator = self._bus.locator
+            undo.callback(setattr, self._current, "batch", self._current.batch)
+            undo.callback(setattr, locator, "updating", locator.updating)
+            undo.callback(setattr, self, "running", False)
+            locator.updating, self.running = False, True
+            if self._models.ddp is not None:
+                aside.use_stand_ins(undo, self._models)
+            with self._taps.rerunning(), self._bus.lent(self._new_listeners(), before_draw):
+                yield
 
 
-def _live(step: Step) -> list[Pass]:
-    return [each for each in step.passes if not each.dropped]
+def _live(record: StepRecord) -> list[Pass]:
+    return [each for each in record.passes if not each.dropped]
 
 
 def _run_for_buffers(calls: Calls, recorded: Pass) -> None:
     """Its gradients were never wanted, but it may have changed a buffer."""
-    for call in recorded.calls:
+    for call in recorded.recording.calls:
         if (module := call.module()) is not None and call.arguments is not None:
             _call_again(calls, call, module)
 
 
 def _run_pass(calls: Calls, recorded: Pass, rerun: Rerun, from_zero: bool) -> None:
     roots, gradients = [], []
-    for call in recorded.calls:
+    for call in recorded.recording.calls:
         module = call.module()
         if module is None or call.arguments is None:
             continue

@@ -1,4 +1,4 @@
-"""Copies of the buffers and of plugin state, to go back to."""
+"""Copies of the buffers, to go back to."""
 
 from __future__ import annotations
 
@@ -12,29 +12,26 @@ from torch import Tensor
 from opwatch import _torch
 from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
-from opwatch.hosting.host import Host
-from opwatch.steps.passes import RootCall
-from opwatch.tensors.rng import RandomState
 
 Slot = tuple[dict[str, Any], str, Tensor | None]
 _form = attrgetter("shape", "dtype", "device")
 
 
-class Snapshot:
+class BufferSnapshot:
     """Reuses its memory from one `take` to the next."""
 
-    def __init__(self, models: Models, host: Host, budget: Budget) -> None:
-        self.taken = False
-        self._models, self._host, self._budget = models, host, budget
+    def __init__(self, models: Models, budget: Budget) -> None:
+        self._models, self._budget = models, budget
+        self._generation = -1
         self._slots: list[Slot] = []
         self._copies: list[Tensor | None] = []
         self._signature: list[Any] = []
         self._groups: list[tuple[list[Tensor], list[int]]] = []
-        self._plugins: dict[str, Any] = {}
 
     @torch.no_grad()
     def take(self) -> None:
         self._slots = list(self._models.buffer_slots())
+        self._generation = self._models.generation
         tensors: list[Any] = [tensor for _, _, tensor in self._slots]
         signature = [_form(t) if _is_plain(t) else None for t in tensors]
         if signature != self._signature:
@@ -45,19 +42,20 @@ class Snapshot:
         for at, kind in enumerate(signature):
             if kind is None:
                 self._copies[at] = _clone(tensors[at])
-        self._plugins = self._host.state()
-        self.taken = True
 
     def extend(self) -> None:
         """Add the buffers of a model that was not known at `take`."""
+        if self._generation == self._models.generation:
+            return
         known = {(id(table), name) for table, name, _ in self._slots}
         for table, name, tensor in self._models.buffer_slots():
             if (id(table), name) not in known:
                 self._slots.append((table, name, tensor))
                 self._copies.append(_clone(tensor))
+        self._generation = self._models.generation
 
     @torch.no_grad()
-    def restore_buffers(self) -> None:
+    def restore(self) -> None:
         for (table, name, tensor), saved in zip(self._slots, self._copies, strict=True):
             table[name] = tensor  # forward may have put another in its place
             if tensor is None or saved is None or tensor.is_inference():
@@ -69,10 +67,6 @@ class Snapshot:
                 tensor.copy_(saved)
             elif 0 not in _spread(tensor):
                 tensor.data.copy_(saved)  # keeps the version, for graphs that saved the buffer
-
-    def restore_plugins(self) -> None:
-        with _torch.outside_inference():  # an evaluation can be what shows a step to be over
-            self._host.load_state(self._plugins)
 
     def _allocate(self, signature: list[Any]) -> None:
         self._signature, self._copies, self._groups = signature, [], []
@@ -98,14 +92,3 @@ def _clone(tensor: Tensor | None) -> Tensor | None:
 def _spread(tensor: Tensor) -> list[int]:
     """The strides that matter. An expanded buffer has a zero among them, and cannot be written."""
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-
-def rewind_random(calls: list[RootCall]) -> None:
-    """Give back the random numbers that `calls` drew, unless the loop drew its own in between.
-
-    Those may have picked the next batch, and must not be drawn twice.
-    """
-    starts = [*(call.random_before for call in calls[1:]), RandomState.now()]
-    ends = [call.random_after for call in calls]
-    if calls and all(end and end.same_as(start) for end, start in zip(ends, starts, strict=True)):
-        calls[0].random_before.restore()

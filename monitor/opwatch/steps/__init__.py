@@ -1,1 +1,1 @@
-"""Step boundaries, skipping, rewinding and agreement between ranks."""
+"""The step machine, the decision on each update, and the views of both that plugins get."""

@@ -1,120 +1,73 @@
-"""One forward and backward pass, recorded so that the monitor can run it again."""
+"""One forward and backward pass."""
 
 from __future__ import annotations
 
 import itertools
-import sys
-import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opwatch import _torch
+from opwatch.batches.arrangement import Arrangement
+from opwatch.batches.batch import Batch
 from opwatch.bus.calls import Arguments
-from opwatch.bus.source import find_site
 from opwatch.gpu.reading import Reading
-from opwatch.tensors.rng import RandomState
-from opwatch.tensors.tree import map_tensors, tensors_in
+from opwatch.steps.recording import Recording
+from opwatch.tensors.tree import tensors_in
 
-if TYPE_CHECKING:
-    from opwatch.batches.batch import Batch
-
-MAX_CALLS = 256
-_MAX_NODES_TO_LOSS = 64
 _numbers = itertools.count()
 
 
-class RootCall:
-    """An outermost call of a watched module, or of a `function` that stands for it."""
+class Loss(NamedTuple):
+    """What a `backward()` starts from."""
 
-    def __init__(
-        self, module: nn.Module, arguments: Arguments, function: Callable[..., Any] | None = None
-    ) -> None:
-        self.module, self.function = weakref.ref(module), function
-        self.site = find_site(sys._getframe(1), None) if function is None else None
-        self.training = module.training
-        self.grad_enabled = torch.is_grad_enabled() or _torch.in_custom_function()
-        self.autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        }
-        self.random_before = RandomState.now()
-        self.random_after: RandomState | None = None
-        self.gradients: dict[str, Tensor] = {}  # of its scalar outputs, by key
-        self.scalar_nodes: list[Any] = []
-        self._versions: list[tuple[Tensor, int]] = []
-        self._computed = False
-        kept = map_tensors(arguments, self._keep, copy=True)
-        #: None if they came out of another graph, whose activations we must not keep alive.
-        self.arguments: Arguments | None = None if self._computed else kept
-        if self._computed:
-            self._versions.clear()
-
-    def _keep(self, key: str, tensor: Tensor) -> Tensor:
-        self._computed |= tensor.grad_fn is not None or _torch.is_transformed(tensor)
-        self._versions.append((tensor, _torch.version(tensor)))
-        return tensor
-
-    def returned(self, output: Any) -> None:
-        self.random_after = RandomState.now()
-        for key, tensor in tensors_in(output):
-            if tensor.grad_fn is not None and not tensor.dim():
-                self.scalar_nodes.append(tensor.grad_fn)
-                tensor.register_hook(_recorder(self.gradients, key))
-
-    @property
-    def overwritten(self) -> bool:
-        return any(_torch.version(tensor) != version for tensor, version in self._versions)
-
-
-def _recorder(gradients: dict[str, Tensor], key: str) -> Any:
-    def record(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            gradients[key] = gradient.detach()
-
-    return _torch.not_compiled_itself(record)
+    roots: Sequence[Tensor]
+    #: GradScaler's scale, if one is in use, and whether `roots` still include it.
+    scale: Tensor | None = None
+    scaled: bool = False
+    #: It may be made of scaled gradients, as with a gradient penalty.
+    follows_scale: bool = False
 
 
 class Pass:
     """What happens up to and including one `backward()`."""
 
-    def __init__(self, size: int | None) -> None:
+    def __init__(self, before: Pass | None) -> None:
         self.number = next(_numbers)
         self.batch: Batch | None = None
         #: The number of samples; until the model is called, that of the pass before.
-        self.size = size
-        #: What was given to `backward()`, or its sum if that was no scalar.
+        self.size: int | None = None if before is None else before.size
+        #: A copy of what was given to `backward()`, or its sum if that was no scalar.
         self.loss: Tensor | None = None
-        #: GradScaler's scale, where `loss` still includes it.
-        self._loss_factor: Tensor | None = None
+        #: GradScaler's scale, if one is in use.
+        self.loss_scale: Tensor | None = None
         #: The loss may be made of scaled gradients, as with a gradient penalty.
         self.loss_follows_scale = False
         #: Those of the tensors given to `backward()` that hold one number.
         self.scalar_losses: list[Tensor] = []
         #: The loop zeroed the gradients of this pass without applying them.
         self.dropped = False
-        self.calls: list[RootCall] = []
         self.call_count = 0
-        self._model_holds_loss = False
+        self.recording = Recording()
+        self._loss_is_scaled = False
         self._reading: Reading | None = None
+        self._arrangement: Arrangement | None = None
 
     @property
     def arguments(self) -> Arguments | None:
         """Those of the first model call."""
-        return self.calls[0].arguments if self.calls else None
+        return self.recording.calls[0].arguments if self.recording.calls else None
 
     @property
     def grad_enabled(self) -> bool:
         """Whether any model call had gradients on."""
-        return any(call.grad_enabled for call in self.calls)
+        return any(call.grad_enabled for call in self.recording.calls)
 
     @property
     def can_rerun(self) -> bool:
-        """False if a model's inputs came out of another graph, and so were not kept."""
-        return all(call.arguments is not None for call in self.calls)
+        """Whether the inputs of all its model calls were kept."""
+        return all(call.arguments is not None for call in self.recording.calls)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -126,35 +79,54 @@ class Pass:
 
     def unscaled_loss(self) -> Tensor:
         assert self.loss is not None
-        return self.loss if self._loss_factor is None else self.loss / self._loss_factor
+        scale = self.loss_scale if self._loss_is_scaled else None
+        return self.loss if scale is None else self.loss / scale
 
     def loss_value(self) -> float | None:
         return None if self._reading is None else self._reading.wait()
 
-    def _record(self, module: nn.Module, arguments: Arguments) -> RootCall | None:
-        if len(self.calls) == MAX_CALLS:
-            return None
-        self.calls.append(RootCall(module, arguments))
-        return self.calls[-1]
+    def rows_in_batch(self, rows: Sequence[int], exact: bool = True) -> Sequence[int]:
+        """Lead rows of the model's tensors back to the batch, which the loop may have rearranged.
 
-    def _release_graph(self) -> None:
-        for call in self.calls:
-            call.scalar_nodes.clear()
+        Empty if that cannot be told. `exact`: they are rows of a tensor with one for each sample.
+        """
+        arrangement = self._arrangement or Arrangement(self.batch, self.arguments, self.size)
+        return arrangement.rows_in_batch(rows, exact)
 
-    def _take_loss(self, roots: Sequence[Tensor], factor: Tensor | None) -> None:
-        nodes = [node for call in self.calls for node in call.scalar_nodes]
-        self._model_holds_loss = bool(nodes) and _all_lead_to(roots, nodes)
-        self._release_graph()
-        parts = [part for root in roots if (part := _local(root)) is not None]
+    # The runtime's side
+
+    def work_on(self, batch: Batch | None, arguments: Arguments | None) -> None:
+        """A model is called for `batch`, or without `arguments` a backward is."""
+        if not self.call_count or self.batch is not batch:
+            size = _batch_size(batch, arguments)
+            self.batch, self.size = batch, size if arguments else size or self.size
+        self.call_count += arguments is not None
+
+    def take_loss(self, loss: Loss) -> None:
+        self.recording.reach_loss(loss.roots)
+        self.loss_scale, self._loss_is_scaled = loss.scale, loss.scaled
+        self.loss_follows_scale = loss.follows_scale
+        parts = [part for root in loss.roots if (part := _local(root)) is not None]
         if parts:
             self.scalar_losses = [part for part in parts if part.numel() == 1]
-            sums = [part.reshape(()) if part.numel() == 1 else part.sum() for part in parts]
+            sums = [part.reshape(()).clone() if part.numel() == 1 else part.sum() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
-            self._loss_factor = factor
             self._reading = Reading(self.unscaled_loss())
 
+    @property
+    def loss_is_read(self) -> bool:
+        """Whether `loss_value()` would return at once."""
+        return self._reading is None or self._reading.ready()
 
-def batch_size(batch: Batch | None, arguments: Arguments | None) -> int | None:
+    def release(self, batch: Batch | None) -> None:
+        """Let go of the model's inputs, and keep `batch` in place of the one that it had."""
+        if self._arrangement is None:
+            self._arrangement = Arrangement(self.batch, self.arguments, self.size, sketched=True)
+        self.recording.release_inputs()
+        self.batch = batch
+
+
+def _batch_size(batch: Batch | None, arguments: Arguments | None) -> int | None:
     if batch is not None and batch.size is not None:
         return batch.size
     sized = (t for _, t in tensors_in(arguments) if not t.is_nested and t.dim())
@@ -164,17 +136,3 @@ def batch_size(batch: Batch | None, arguments: Arguments | None) -> int | None:
 def _local(root: Tensor) -> Tensor | None:
     stored = _torch.stored_values(root)
     return None if stored is None else stored.detach()
-
-
-def _all_lead_to(roots: Sequence[Tensor], scalars: list[Any]) -> bool:
-    """Whether the gradient of `roots` reaches the model through `scalars` alone."""
-    pending = [root.grad_fn for root in roots]
-    for _ in range(_MAX_NODES_TO_LOSS):
-        if not pending:
-            return True
-        node = pending.pop()
-        if not any(node is scalar for scalar in scalars):
-            if node is None or not node.next_functions:
-                return False
-            pending += [parent for parent, _ in node.next_functions if parent is not None]
-    return False

@@ -2,69 +2,94 @@
 
 from __future__ import annotations
 
-import time
-from collections import deque
+import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opwatch.errors import OpwatchError
-from opwatch.hosting.guard import running
+from opwatch.batches.batch import Batch
+from opwatch.batches.stream import FetchedBatch
+from opwatch.steps.decision import Decide, Flag
+from opwatch.steps.machine import Decision, Machine, Outcome, Record
+from opwatch.steps.passes import Pass
 
-if TYPE_CHECKING:
-    from opwatch.batches.batch import Batch
-    from opwatch.batches.stream import Handed
-    from opwatch.recovery.rerun import Rerun
-    from opwatch.steps.passes import Pass
-    from opwatch.steps.tracker import Tracker
+StepRecord = Record[FetchedBatch, Pass]
+StepMachine = Machine[FetchedBatch, Pass]
 
-_KEPT_WITHOUT_BACKWARD = 8
+_NOT_APPLIED = (Outcome.OVERFLOWED, Outcome.DROPPED, Outcome.SKIPPED, Outcome.RAISED)
+
+
+@dataclass
+class Rerun:
+    #: Whether the models' outputs held the whole loss. If not, backward started from zero.
+    complete: bool
+    #: The scalar outputs that went into the loss, or else every output, each with its pass.
+    outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
+    #: What cut it short, if anything did.
+    error: str | None = None
+    #: The passes that were left out because their inputs were not kept, in words.
+    lacked: str | None = None
+
+
+class Arbiter(Protocol):
+    """Acts on what plugins ask of a step."""
+
+    def skip(self, record: StepRecord) -> None: ...
+
+    def check(self, flag: Flag, decide: Decide) -> None: ...
+
+    def share(self, text: str) -> list[str]: ...
+
+    def overflowed(self, record: StepRecord) -> bool: ...
+
+    def can_replay(self, record: StepRecord) -> bool: ...
+
+    def replay(self, record: StepRecord, otherwise: Callable[[], None] | None) -> bool: ...
+
+
+class Reruns(Protocol):
+    def why_not(self, record: StepRecord) -> str | None: ...
+
+    def why_inexact(self, record: StepRecord) -> list[str]: ...
+
+    def run(self, record: StepRecord, zero_gradient: bool) -> AbstractContextManager[Rerun]: ...
 
 
 class Step:
     """One attempted update, applied or skipped. It can hold several batches."""
 
-    def __init__(self, tracker: Tracker, index: int, replaying: bool) -> None:
-        self.index = index
-        #: The loop is running this step for the second time.
-        self.replaying = replaying
-        #: The passes that have had their backward.
-        self.passes: list[Pass] = []
-        #: In `before_update`, the optimizer that is about to step.
-        self.optimizer: Optimizer | None = None
-        #: GradScaler's scale, if one is in use.
-        self.loss_scale: Tensor | None = None
+    def __init__(
+        self, record: StepRecord, machine: StepMachine, arbiter: Arbiter, reruns: Reruns
+    ) -> None:
+        self._record, self._machine = record, machine
+        self._arbiter, self._reruns = arbiter, reruns
 
-        self._tracker = tracker
-        self._began = time.perf_counter()
-        self._handed: list[Handed] = []
-        self._without_backward: deque[Pass] = deque(maxlen=_KEPT_WITHOUT_BACKWARD)
-        self._with_gradient: Tensor | None = None  # a parameter, as of the last backward
-        self._stepped: list[Optimizer] = []
-        self._zeroed: set[int] = set()  # the ids of the optimizers zeroed since the last backward
-        self._overflows: list[Callable[[], bool]] = []
-        self._applied = False  # some optimizer has changed the weights
-        self._updates_in_backward = False
-        self._regular = True  # every batch since the step began is in `_handed`
-        self._undo = self._rewinding = self._abandoned = False
-        self._otherwise: Callable[[], None] | None = None
+    @property
+    def index(self) -> int:
+        return self._record.index
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the loop is running this step for the second time."""
+        return self._record.replaying
 
     @property
     def batches(self) -> list[Batch]:
-        return [handed.batch for handed in self._handed]
+        return [fetched.batch for fetched in self._record.batches]
+
+    @property
+    def passes(self) -> list[Pass]:
+        """The passes that have had their backward."""
+        return self._record.passes
 
     @property
     def forwards(self) -> list[Pass]:
         """`passes` and, in their order among them, the latest that have had no backward."""
-        current = self._tracker.current_pass
-        in_progress = [current] if current.call_count else []
-        found = {
-            each.number: each for each in (*self.passes, *self._without_backward, *in_progress)
-        }
-        return [found[number] for number in sorted(found)]
+        return forwards_of(self._record, self._machine)
 
     @property
     def losses(self) -> list[Tensor]:
@@ -72,70 +97,87 @@ class Step:
         return [each.unscaled_loss() for each in self.passes if each.loss is not None]
 
     @property
+    def loss_scale(self) -> Tensor | None:
+        """GradScaler's scale, if one is in use."""
+        scales = (each.loss_scale for each in reversed(self.passes))
+        return next((scale for scale in scales if scale is not None), None)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """In `before_update`, the optimizer that is about to step."""
+        optimizer: Optimizer | None = self._record.updating
+        return optimizer
+
+    @property
     def overflowed(self) -> bool:
         """Whether GradScaler refuses the update in hand. May wait for the GPU."""
-        return bool(self._overflows) and self._overflows[-1]()
+        return self._arbiter.overflowed(self._record)
 
     @property
     def skipped(self) -> bool:
         """Whether a plugin, GradScaler or the loop itself kept an update from being applied."""
-        return self._undo or self._abandoned or any(flag() for flag in self._overflows)
+        record = self._record
+        will_be = not record.over and (record.decision is Decision.SKIP or self.overflowed)
+        return will_be or record.outcome in _NOT_APPLIED
+
+    @property
+    def skips_in_a_row(self) -> int:
+        """How many steps plugins have skipped since the last applied one, alike on all ranks."""
+        return self._machine.skips_in_a_row
 
     @property
     def updates_in_backward(self) -> bool:
         """Whether optimizers step from gradient hooks, so that no update can be withheld."""
-        return self._updates_in_backward
+        return self._record.updates_in_backward
 
     @property
     def partly_applied(self) -> bool:
         """Whether an optimizer has changed the weights in this step."""
-        return self._applied
+        return self._record.weights_changed
 
     def skip(self) -> None:
-        """Withhold the update, and put buffers and plugin state back. For `before_update`."""
-        _needs_every_rank("skip")
-        if self._updates_in_backward:
-            raise OpwatchError("cannot skip a step whose optimizer updates during backward")
-        self._undo = True
+        """Withhold the update, and put buffers and plugin state back.
+
+        Once the update has been applied, it only logs a warning.
+        """
+        self._arbiter.skip(self._record)
 
     def check(self, flag: Tensor | bool, decide: Callable[[bool], None]) -> None:
         """Call `decide` with whether `flag` is set on any rank. Every rank must call this.
 
         A tensor is a float32 scalar, 0 or 1. While it is set, no update is applied before `decide`
-        has had the chance to skip or raise. With a fused optimizer that needs no wait up front:
-        the flag itself holds the update back, and `decide` is called just after.
+        has had the chance to skip or raise. In `before_update`, `decide` may be called after the
+        hook has returned, since all plugins' flags are read together.
         """
-        _needs_every_rank("check")
-        self._tracker.check(flag, _guarded("check", decide))
+        self._arbiter.check(flag, decide)
 
     def share(self, text: str) -> list[str]:
         """Every rank's `text`, in rank order. Every rank must call this."""
-        _needs_every_rank("share")
-        return self._tracker.ranks.share(text)
+        return self._arbiter.share(text)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Like `share`, for any value that JSON can hold."""
+        return [json.loads(text) for text in self.share(json.dumps(value))]
 
     @property
     def can_replay(self) -> bool:
-        return self._tracker.replays.possible(self)
+        return self._arbiter.can_replay(self._record)
 
     def replay(self, otherwise: Callable[[], None] | None = None) -> bool:
         """Withhold the update, rewind, and have `batches()` hand the step's batches over again.
 
         Returns False if that cannot be done. `otherwise` is called if the loop does not come back.
         """
-        _needs_every_rank("replay")
-        if self.can_replay:
-            self._rewinding = True
-            self._otherwise = None if otherwise is None else _guarded("replay", otherwise)
-        return self._rewinding
+        return self._arbiter.replay(self._record, otherwise)
 
     @property
     def why_no_rerun(self) -> str | None:
-        return self._tracker.rerunner.why_not(self)
+        return self._reruns.why_not(self._record)
 
     @property
     def why_inexact(self) -> list[str]:
         """Why running the step again may not give the same numbers."""
-        return self._tracker.rerunner.inexact(self)
+        return self._reruns.why_inexact(self._record)
 
     def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
         """Run the model's recorded calls again, eagerly and unseen by the loop.
@@ -144,15 +186,10 @@ class Step:
         are the rerun's inside the `with` block, and the loop's own again after it. With
         `zero_gradient`, backward starts from zero, as it would under the smallest loss scale.
         """
-        return self._tracker.rerunner.run(self, zero_gradient)
+        return self._reruns.run(self._record, zero_gradient)
 
 
-def _needs_every_rank(method: str) -> None:
-    if (guard := running.get()) is not None:
-        guard.needs_every_rank(f"calls step.{method}()")
-
-
-def _guarded(method: str, callback: Callable[..., None]) -> Callable[..., None]:
-    """The callback may run after the hook that gave it has returned."""
-    guard = running.get()
-    return callback if guard is None else guard.wrap(f"the callback of step.{method}()", callback)
+def forwards_of(record: StepRecord, machine: StepMachine) -> list[Pass]:
+    in_progress = [machine.current] if machine.step is record and machine.current.call_count else []
+    found = {each.number: each for each in (*record.passes, *record.without_backward, *in_progress)}
+    return [found[number] for number in sorted(found)]

@@ -6,18 +6,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opwatch import _torch
+from opwatch import _torch, patching
+from opwatch.batches.stream import Current
+from opwatch.bus.dispatch import Bus
 from opwatch.taps import checkpoints, transforms
 from opwatch.taps.numbering import Numbering
 from opwatch.taps.selected import Tap, name_of
-
-if TYPE_CHECKING:
-    from opwatch.steps.tracker import Tracker
 
 # These look a parameter up to manage it, not to compute with it.
 _MANAGERS = ("torch.distributed.", "torch.nn.modules.module", "accelerate.")
@@ -40,35 +39,36 @@ def _mode() -> object:
 class Parameters:
     """Parameters are read through `__getattr__`, also where their owner is never called."""
 
-    def __init__(self, tracker: Tracker, numbering: Callable[[], Numbering]) -> None:
-        self._tracker, self._numbering = tracker, numbering
+    def __init__(self, bus: Bus, current: Current, numbering: Callable[[], Numbering]) -> None:
+        self._bus, self._models = bus, bus.calls.models
+        self._current, self._numbering = current, numbering
         self._taps: list[Tap] = []
         self._frames: list[_Frame] = []
         self._wanted: dict[tuple[int, str], tuple[str, list[Tap]]] = {}
         self._attributes: set[str] = set()  # the last words of the wanted paths
         self._matched: list[Tap] = []
-        self._original = nn.Module.__getattr__
+        self._unpatch: patching.Undo | None = None
         self._generation: int | None = None
 
     def replace(self, taps: list[Tap]) -> None:
         """Let `taps` change parameters from now on. With none, `nn.Module` is as it was."""
         # Patching empties Python's caches for every module class, so it is not done at each step.
-        if taps and not self._taps:
-            self._original = nn.Module.__getattr__
-            nn.Module.__getattr__ = self._replacement()  # type: ignore[method-assign]
-        elif self._taps and not taps:
-            nn.Module.__getattr__ = self._original  # type: ignore[method-assign]
+        if taps and self._unpatch is None:
+            self._unpatch = patching.replace(nn.Module, "__getattr__", self._replacement())
+        elif self._unpatch is not None and not taps:
+            self._unpatch()
+            self._unpatch = None
         if taps and taps != self._matched:
             self._matched, self._generation = taps, None
         self._taps = taps
 
     def _replacement(self) -> Callable[..., Any]:
-        original, calls, models = self._original, self._tracker.calls, self._tracker.models
+        original, thread, models = nn.Module.__getattr__, self._bus.calls.thread, self._models
 
         def __getattr__(module: nn.Module, name: str) -> Any:
             value = original(module, name)
             unwanted = self._generation == models.generation and name not in self._attributes
-            if unwanted or calls.idle or not isinstance(value, nn.Parameter):
+            if unwanted or thread.passing or not (self._taps and isinstance(value, nn.Parameter)):
                 return value
             return self._read(module, name, value)
 
@@ -90,7 +90,7 @@ class Parameters:
         # A checkpointed function, unlike a module, is recomputed outside any call.
         if frame is None and not (_torch.current_node() is not None and torch.is_grad_enabled()):
             return value
-        if self._generation != self._tracker.models.generation:
+        if self._generation != self._models.generation:
             self._match()
         if (wanted := self._wanted.get((id(module), attribute))) is None:
             return value
@@ -105,16 +105,15 @@ class Parameters:
             return value
         replaced = frame.replaced if frame is not None and frame.mode == _mode() else {}
         if name not in replaced:
-            tracker = self._tracker
-            call = self._numbering().call(reads, tracker.batch, tracker.training)
+            call = self._numbering().call(reads, self._current.batch, self._current.training)
             for tap in taps:
-                value = transforms.change(tap, name, "", value, call, tracker.bus)
+                value = transforms.change(tap, name, "", value, call, self._bus)
             replaced[name] = value
         return replaced[name]
 
     def _match(self) -> None:
         """A parameter has one name, and is selected by that or by any of its paths."""
-        models = self._tracker.models
+        models = self._models
         names = {id(tensor): path for path, tensor in models.parameters().items()}
         places: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
         for member in list(models.members.values()):

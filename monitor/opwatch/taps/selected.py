@@ -9,11 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from opwatch.batches.batch import Batch
+from opwatch.bus.dispatch import Owner
 from opwatch.errors import ConfigError
-from opwatch.hosting.guard import Guard
 from opwatch.taps.selector import ROOT, Selector
 from opwatch.tensors.containers import children, dotted
 from opwatch.tensors.tree import tensors_in
+
+MODULE_KINDS = ("input", "module", "grad")
 
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
@@ -35,7 +37,7 @@ class Selected:
 
 @dataclass(eq=False)
 class Tap:
-    guard: Guard
+    owner: Owner
     selector: Selector
     function: Callable[[Selected], Any]
     when: Callable[[int], bool] | None
@@ -46,7 +48,7 @@ class Tap:
 
     @property
     def plugin(self) -> str:
-        return self.guard.key
+        return self.owner.key
 
 
 def name_of(kind: str, path: str, key: str = "") -> str:

@@ -23,7 +23,7 @@ KINDS = ("module", "input", "param", "grad")
 
 def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) -> Tensor:
     # A checkpoint must recompute what it computed, so there a disabled plugin finishes its step.
-    if tap.guard.failure and not call.recomputed and checkpoints.region() is None:
+    if tap.owner.failure and not call.recomputed and checkpoints.region() is None:
         return tensor
     tap.fired = True
     selected = Selected(
@@ -36,7 +36,7 @@ def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) 
         call.recomputed,
         key,
     )
-    with bus.paused(differentiable=True):
+    with bus.suspended(differentiable=True):
         try:
             result = tap.function(selected)
             if not isinstance(result, Tensor):
@@ -45,7 +45,7 @@ def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) 
                     "not a tensor"
                 )
         except Exception as error:
-            tap.guard.failed(f"the transform of {name}", error)
+            tap.owner.failed(f"the transform of {name}", error)
             return tensor
         if result is not tensor:
             bus.announce(f"opwatch.{tap.plugin}", tensor, result)

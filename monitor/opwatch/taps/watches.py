@@ -17,8 +17,8 @@ Tied = Mapping[str, list[str]]
 
 
 def show(tap: Tap, name: str, value: Any, call: Call) -> None:
-    """Call it with the bus paused."""
-    if tap.guard.failure:
+    """Call it inside a suspension."""
+    if tap.owner.failure:
         return
     tap.fired = True
     if isinstance(value, Tensor) and _torch.is_transformed(value):
@@ -29,7 +29,7 @@ def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     try:
         tap.function(selected)
     except Exception as error:
-        tap.guard.failed(f"the watch of {name}", error)
+        tap.owner.failed(f"the watch of {name}", error)
     finally:
         _torch.set_grad_enabled(was_enabled)
 

@@ -1,41 +1,93 @@
-"""The state of the global random generators."""
+"""The state of the random generators."""
 
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+
 
 @dataclass(frozen=True, eq=False)
 class RandomState:
+    """That of the global generators, and of some that a model holds."""
+
     cpu: torch.Tensor
+    #: Of every GPU, since the current one need not be the model's.
     cuda: dict[int, torch.Tensor]
     python: tuple[Any, ...]
-    numpy: tuple[Any, ...]
+    numpy: dict[str, Any]
+    own: tuple[tuple[Generator, Any], ...] = ()
 
     @classmethod
-    def now(cls) -> RandomState:
-        in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        cuda = {index: torch.cuda.default_generators[index].get_state() for index in in_use}
-        numpy: Any = np.random.get_state()
-        return cls(torch.get_rng_state(), cuda, random.getstate(), numpy)
+    def now(cls, own: Sequence[Generator] = ()) -> RandomState:
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        return cls(
+            torch.get_rng_state(),
+            {index: generator.get_state() for index, generator in enumerate(gpus)},
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            tuple((generator, _state_of(generator)) for generator in own),
+        )
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         for index, state in self.cuda.items():
             torch.cuda.default_generators[index].set_state(state)
         random.setstate(self.python)
+        if np.random.get_state(legacy=False)["bit_generator"] != (
+            name := self.numpy["bit_generator"]
+        ):
+            np.random.set_bit_generator(getattr(np.random, name)())  # type: ignore[attr-defined]
         np.random.set_state(self.numpy)
+        for generator, own in self.own:
+            _set_state(generator, own)
 
     def same_as(self, other: RandomState) -> bool:
         return (
             torch.equal(self.cpu, other.cpu)
             and all(torch.equal(s, other.cuda.get(i, s)) for i, s in self.cuda.items())
             and self.python == other.python
-            and self.numpy[2:] == other.numpy[2:]
-            and np.array_equal(self.numpy[1], other.numpy[1])
+            and _equal(self.numpy, other.numpy)
+            and all(_equal(a, b) for (_, a), (_, b) in zip(self.own, other.own, strict=False))
         )
+
+
+def is_generator(value: object) -> bool:
+    """Whether it is one with a state, unlike `random.SystemRandom`."""
+    return issubclass(type(value), Generator) and type(value) is not random.SystemRandom
+
+
+def _state_of(generator: Generator) -> Any:
+    match generator:
+        case np.random.Generator():
+            return generator.bit_generator.state
+        case np.random.RandomState():
+            return generator.get_state(legacy=False)
+        case random.Random():
+            return generator.getstate()
+        case _:
+            return generator.get_state()
+
+
+def _set_state(generator: Generator, state: Any) -> None:
+    match generator:
+        case np.random.Generator():
+            generator.bit_generator.state = state
+        case random.Random():
+            generator.setstate(state)
+        case _:
+            generator.set_state(state)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, np.ndarray | torch.Tensor):
+        return bool((one == other).all())
+    return bool(one == other)

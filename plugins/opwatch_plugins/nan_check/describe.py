@@ -12,7 +12,6 @@ from torch import Tensor
 from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally
 from opwatch_plugins.nan_check.causes import cause_of, dtype_name
 from opwatch_plugins.nan_check.guard import Damage, Guard
-from opwatch_plugins.nan_check.samples import rows_in_batch
 from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 
 MAX_LISTED_TENSORS = 20
@@ -43,7 +42,7 @@ class Describer:
         of_pass = next((p for p in passes if p.number == origin.moment.pass_number), None)
         fields = _tensor_fields(origin.dtype, origin.shape, origin.tally)
         fields |= {"cause": cause_of(origin), "kind": _kind(origin.kind)}
-        rows = rows_in_batch(of_pass, origin.rows, origin.rows_exact) if of_pass else ()
+        rows = of_pass.rows_in_batch(origin.rows, origin.rows_exact) if of_pass else ()
         if place is None or (origin.is_input and (damage or not origin.is_written)):
             fields |= {"phase": "input", "source": place and place.source, "cause": _GIVEN}
             if (found := self._find_input(origin, damage, passes, of_pass)) is not None:
@@ -86,7 +85,7 @@ class Describer:
         fields["phase"] = "backward" if first.role == "param_grad" else "forward"
         of_pass = first.of_pass or (passes[0] if len(passes) == 1 else None)
         exact = of_pass is not None and fields["shape"][:1] == [of_pass.size]
-        rows = rows_in_batch(of_pass, tally.rows, exact=True) if of_pass and exact else ()
+        rows = of_pass.rows_in_batch(tally.rows) if of_pass and exact else ()
         inputs = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
         if found := next((each for each in inputs if not _may_be_mask(each.tally)), None):
             fields |= _input_fields(found) | {"phase": "input", "kind": _worst(found.tally)}

@@ -157,7 +157,7 @@ class Diagnosis:
                 damage = guard.inspect([*outputs, *guard.buffers(), *guard.gradients(optimizers)])
                 scaled = not zero_gradient and is_scaled(step, damage)
                 verdict = self.traced(damage, passes, scaled)
-                return verdict, _left_out(step, rerun.complete, rerun.error)
+                return verdict, _left_out(step, rerun.complete, rerun.error, rerun.lacked)
         finally:
             self._ledger.restart()
 
@@ -190,9 +190,11 @@ def _holds_scale(guarded: Guarded) -> bool:
     return guarded.role == "param_grad" or (of_pass is not None and of_pass.loss_follows_scale)
 
 
-def _left_out(step: Step, complete: bool, error: str | None) -> str | None:
+def _left_out(step: Step, complete: bool, error: str | None, lacked: str | None) -> str | None:
     if error is not None:
         return f"run again, the model raised {error}"
+    if lacked is not None:
+        return f"the rerun lacked {lacked}, and the rest was clean"
     if complete:
         return None
     if not all(each.can_rerun for each in step.passes):

@@ -43,7 +43,7 @@ class Guard:
         self.before_update, self.after_update = Alarm(), Alarm()
         #: The names of parameters and buffers that were ruined with a warning.
         self.given_up: set[str | None] = set()
-        #: Since the last alarm, some damage has turned out to be deliberate, or old news.
+        #: Since the last alarm, some damage has turned out to be deliberate, or reported already.
         self.explained = False
         self._context = context
         self._scanner = Scanner(context.slots)

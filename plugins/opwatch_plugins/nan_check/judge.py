@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +50,7 @@ class Judge:
         self.armed = range(0)
         self.rerunning = False
         self.reported_step: int | None = None
-        self.skips_in_a_row = self.warnings_in_a_row = 0
+        self.warnings_in_a_row = 0
         #: An update with bad gradients went ahead, so bad weights are no news.
         self.let_through = False
 
@@ -94,7 +93,7 @@ class Judge:
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
-        if obstacle is not None and self._is_old_news(step):
+        if obstacle is not None and self._is_already_reported(step):
             self.conclude(step, HARMLESS, damage)
         elif self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
             self._reporter.count_again()
@@ -126,7 +125,7 @@ class Judge:
         """Without a step, the other ranks are not asked and nothing can be skipped."""
         lasting = step is None or any(each.is_lasting for each in damage)
         standing, rank, lasting, unsure = self._lowest(step, verdict, lasting)
-        if standing == Standing.FROM_ANYWHERE and self._is_old_news(step):
+        if standing == Standing.FROM_ANYWHERE and self._is_already_reported(step):
             standing = Standing.HARMLESS  # ruined shards, gathered
         if standing in _NO_FAULT:
             if self._guard.given_up:  # the weights that were ruined have ruined more
@@ -144,7 +143,6 @@ class Judge:
             texts = _share(step, finding and finding.to_dict())
             raise NonFiniteError(finding or Finding.from_dict(next(filter(None, texts))))
         if action == "skip" and step is not None:
-            self.skips_in_a_row += 1
             step.skip()
         else:
             self._go_on(damage, lasting)
@@ -183,7 +181,7 @@ class Judge:
         if any(_share(step, explained)):
             return second
         if left_out := next(filter(None, _share(step, left_out)), None):
-            if self._is_old_news(step):
+            if self._is_already_reported(step):
                 return HARMLESS
             advice = "action: raise with batches(), or mode: every_op, covers the rest"
             return first.noting(f"{left_out}; {advice}")
@@ -221,7 +219,7 @@ class Judge:
         sent = self._diagnosis.sent(step, scaled)
         return verdict if sent is None else sent.with_damage(damage)
 
-    def _is_old_news(self, step: Step | None) -> bool:
+    def _is_already_reported(self, step: Step | None) -> bool:
         return any(_share(step, self._guard.holds_reported_ruin()))
 
     def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
@@ -234,8 +232,8 @@ class Judge:
             return "raise", "the value is already stored, so skipping the step would not help"
         if not (self._context.optimizers or self._context.named_parameters()):
             return "raise", "no optimizer or model holds the weights, so no update can be withheld"
-        if self.skips_in_a_row >= self._config.max_skips:
-            return "raise", f"{self.skips_in_a_row} steps in a row were skipped before (max_skips)"
+        if step.skips_in_a_row >= self._config.max_skips:
+            return "raise", f"{step.skips_in_a_row} steps in a row were skipped before (max_skips)"
         return "skip", "an earlier optimizer's update stays" if step.partly_applied else ""
 
     def _go_on(self, damage: Sequence[Damage], lasting: bool) -> None:
@@ -263,4 +261,4 @@ class Judge:
 
 
 def _share(step: Step | None, value: Any) -> list[Any]:
-    return [value] if step is None else [json.loads(t) for t in step.share(json.dumps(value))]
+    return [value] if step is None else step.gather(value)

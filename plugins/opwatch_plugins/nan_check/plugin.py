@@ -56,6 +56,7 @@ class NanCheck:
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         context.want_ops(self._traces, views=False)
         context.want_rewinds(config.mode == "replay" or config.action == "skip")
+        context.want_inputs(config.mode == "replay")
         # The tracer's own methods, since a call in between would cost every op.
         self.on_op, self.before_write = tracer.on_op, tracer.before_write
 
@@ -123,7 +124,7 @@ class NanCheck:
         finally:
             self._advisories.step_ended(step.index, healthy=not self._alarmed)
             if not self._alarmed:
-                judge.skips_in_a_row = judge.warnings_in_a_row = 0
+                judge.warnings_in_a_row = 0
             if traced and self._is_thorough(early=True):
                 named = self._context.named_parameters() | self._context.named_buffers()
                 self._tags.trust(list(named.values()))
@@ -213,7 +214,7 @@ class NanCheck:
         return [] if known else damage
 
     def _check_weights(self, step: Step, traced: bool) -> None:
-        """On a GPU the answer is read with the next step's, which saves a wait."""
+        """Where it would cost a wait or a collective, the answer is read with the next step's."""
         guard = self._guard
         if not self._updating:
             with_gradients = any(each.grad_enabled for each in step.forwards)
@@ -227,7 +228,8 @@ class NanCheck:
         self._updated_in = step.index
         if self._is_thorough() or not traced or self._scope.is_narrowed:
             guard.watch_update(self._updating, self._is_thorough())
-        if self._judge.let_through or not guard.after_update.is_on_gpu:
+        is_free = not guard.after_update.is_on_gpu and self._context.world_size == 1
+        if self._judge.let_through or is_free:
             step.check(guard.after_update.is_raised(), partial(self._after_update, step, traced))
         self._ledger.close()
 

@@ -9,34 +9,36 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.batches.stream import Handed, Stream
+from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.tensors.tree import tensors_in
 
 MAX_WAITING = 1024
 
 
 class Pairing:
+    """Goes by the call's tensors where it can, and otherwise by the order of hand-over."""
+
     def __init__(self, warn: Callable[[], None]) -> None:
         self.streams: list[Stream] = []  # oldest hand-over first
         self.newest = -1  # the number of the last hand-over
-        self._learned_up_to = -1
+        self._trained_up_to = -1
         self._warn = warn
 
-    def add(self, handed: Handed) -> None:
-        stream = handed.stream
+    def add(self, fetched: FetchedBatch, stream: Stream) -> None:
+        fetched.number = fetched.seen_up_to = self.newest + 1
         self.streams = [s for s in self.streams if s is not stream and _may_be_used(s)] + [stream]
-        stream.waiting.append(handed)
-        self.newest = handed.number
+        stream.waiting.append(fetched)
+        self.newest = fetched.number
 
     def front(self) -> Stream | None:
         """The stream that a call is most likely for."""
         return next((s for s in reversed(self.streams) if s.waiting or not _is_over(s)), None)
 
-    def for_call(self, module: int | None, arguments: Any, evaluation: bool) -> Handed | None:
+    def for_call(self, module: int | None, arguments: Any, evaluation: bool) -> FetchedBatch | None:
         """The batch of a call of `module`, or of a backward if that is None."""
         streams = [s for s in self.streams if s.waiting or s.current]
         if evaluation:
-            streams = [s for s in streams if not s.learned and not s.training and not _is_over(s)]
+            streams = [s for s in streams if not s.trains and not _is_over(s)]
             streams = streams[-1:]
         else:
             streams = [s for s in streams if s.training is not False and not _is_spent(s)]
@@ -46,7 +48,7 @@ class Pairing:
         doubt = len(open_ones) > 1 or any(s.lookahead > 1 for s in streams)
         options = [h for s in streams for h in (s.current, *s.waiting) if h] if doubt else []
         if (proven := _proven(options, arguments, _same_memory)) is not None:
-            proven.stream.uncertain = False
+            _stream_of(proven).uncertain = False
             return self._settle(proven, module, evaluation)
 
         # Left-overs of the last epoch come first in a loop that fetches ahead.
@@ -62,19 +64,20 @@ class Pairing:
                 self._warn()
         return self._settle(chosen, module, evaluation)
 
-    def learned_from(self, handed: Handed) -> None:
-        """`handed` has had a backward, and so have the batches that were zipped with it."""
-        for other in self.streams if not handed.learned else ():
-            fresh = bool(other.waiting) and other.waiting[-1].number > self._learned_up_to
-            if other is not handed.stream and fresh and not (other.closed or handed.stream.closed):
+    def had_backward(self, fetched: FetchedBatch) -> None:
+        """`fetched` has had a backward, and so have the batches that were zipped with it."""
+        stream = _stream_of(fetched)
+        for other in self.streams if not fetched.had_backward else ():
+            fresh = bool(other.waiting) and other.waiting[-1].number > self._trained_up_to
+            if other is not stream and fresh and not (other.closed or stream.closed):
                 other.waiting.popleft()
-        self._learned_up_to = self.newest
-        handed.learned = handed.stream.learned = True
-        handed.evaluation = False
+        self._trained_up_to = self.newest
+        fetched.had_backward = stream.had_backward = True
+        fetched.evaluation = False
 
     def _moves_on(self, stream: Stream, module: int | None) -> bool:
         current = stream.current
-        if current is None or current.learned:
+        if current is None or current.had_backward:
             return True
         if module is None:
             return False
@@ -83,27 +86,34 @@ class Pairing:
         again = module in current.callers or not current.callers
         return again and (fetched_since or current.evaluation)
 
-    def _settle(self, handed: Handed, module: int | None, evaluation: bool) -> Handed:
-        stream = handed.stream
-        if handed is not stream.current:
-            while stream.waiting[0] is not handed:
+    def _settle(self, fetched: FetchedBatch, module: int | None, evaluation: bool) -> FetchedBatch:
+        stream = _stream_of(fetched)
+        if fetched is not stream.current:
+            while stream.waiting[0] is not fetched:
                 stream.waiting.popleft()  # the loop passed over it
             stream.lookahead = stream.lookahead or len(stream.waiting)
             stream.waiting.popleft()
-            stream.evaluated |= stream.current is not None and not stream.current.learned
-            stream.current, stream.used = handed, True
-            handed.evaluation = evaluation
+            stream.left_without_backward |= (
+                stream.current is not None and not stream.current.had_backward
+            )
+            stream.current, stream.used = fetched, True
+            fetched.evaluation = evaluation
             if stream.uncertain:
-                handed.batch = handed.batch._without_ids()
+                fetched.batch = fetched.batch._without_ids()
         if module is not None:
-            handed.callers.add(module)
-        handed.seen_up_to = self.newest
-        return handed
+            fetched.callers.add(module)
+        fetched.seen_up_to = self.newest
+        return fetched
 
-    def take_unused(self, stream: Stream) -> Handed:
+    def take_unused(self, stream: Stream) -> FetchedBatch:
         """The oldest waiting batch, for a loop that calls no model."""
-        handed = stream.current = stream.waiting.popleft()
-        return handed
+        fetched = stream.current = stream.waiting.popleft()
+        return fetched
+
+
+def _stream_of(fetched: FetchedBatch) -> Stream:
+    assert fetched.stream is not None  # only a trainer's batches have none
+    return fetched.stream
 
 
 def _is_over(stream: Stream) -> bool:
@@ -112,7 +122,7 @@ def _is_over(stream: Stream) -> bool:
 
 def _is_spent(stream: Stream) -> bool:
     """A finished evaluation, whose last batch must not be taken for a training one."""
-    return stream.closed and not stream.learned and stream.used and not stream.waiting
+    return stream.closed and not stream.had_backward and stream.used and not stream.waiting
 
 
 def _may_be_used(stream: Stream) -> bool:
@@ -120,8 +130,8 @@ def _may_be_used(stream: Stream) -> bool:
     return not stream.closed or bool(stream.exhausted and stream.lookahead > 1 and stream.waiting)
 
 
-def _unfinished(stream: Stream) -> list[Handed]:
-    return [stream.current] if stream.current and not stream.current.learned else []
+def _unfinished(stream: Stream) -> list[FetchedBatch]:
+    return [stream.current] if stream.current and not stream.current.had_backward else []
 
 
 def _goes_along(other: Stream, stream: Stream) -> bool:
@@ -131,18 +141,18 @@ def _goes_along(other: Stream, stream: Stream) -> bool:
 
 
 def _proven(
-    options: Iterable[Handed], arguments: Any, same: Callable[[Tensor, Tensor], bool]
-) -> Handed | None:
+    options: Iterable[FetchedBatch], arguments: Any, same: Callable[[Tensor, Tensor], bool]
+) -> FetchedBatch | None:
     """The batch that shares most tensors with the call, if no other shares as many."""
     if not options:
         return None
     given = [tensor for _, tensor in tensors_in(arguments) if _is_plain(tensor)]
     scores = [
-        (sum(any(same(a, b) for a in given) for b in filter(_is_plain, handed.tensors())), handed)
-        for handed in options
+        (sum(any(same(a, b) for a in given) for b in filter(_is_plain, fetched.tensors())), fetched)
+        for fetched in options
     ]
     best = max(score for score, _ in scores)
-    winners = [handed for score, handed in scores if score == best]
+    winners = [fetched for score, fetched in scores if score == best]
     return winners[0] if best and len(winners) == 1 else None
 
 

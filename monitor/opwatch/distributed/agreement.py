@@ -1,0 +1,89 @@
+"""Agreement between the ranks that train one model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from opwatch import _torch
+from opwatch.discovery.models import Models
+from opwatch.distributed.groups import collective_device, is_distributed, new_group
+
+Flags = Sequence[Tensor | bool]
+
+
+class Channel:
+    """The two collectives that agreement needs."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self._group, self._device = group, device
+        with _torch.outside_inference():
+            self._constants = torch.arange(2, dtype=torch.float32, device=device).unbind()
+
+    def any(self, flags: Flags) -> Flags:
+        shared = torch.stack([self._on_device(flag) for flag in flags])
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
+        return shared.unbind()
+
+    def share(self, text: str) -> list[str]:
+        data = torch.tensor(list(text.encode()), dtype=torch.uint8, device=self._device)
+        sizes = [int(size) for size in self._gather(data.new_tensor([len(data)], dtype=torch.long))]
+        parts = self._gather(torch.nn.functional.pad(data, (0, max(sizes) + 1 - len(data))))
+        return [bytes(p[:size].tolist()).decode() for p, size in zip(parts, sizes, strict=True)]
+
+    def _on_device(self, flag: Tensor | bool) -> Tensor:
+        if isinstance(flag, Tensor) and flag.is_cuda:
+            return flag.to(self._device, torch.float32).reshape(())
+        return self._constants[bool(flag)]
+
+    def _gather(self, mine: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(self._group))]
+        dist.all_gather(parts, mine, self._group)
+        return parts
+
+
+class Agreement:
+    """Ranks agree only where their updates are tied: under DDP, FSDP2 or a `data_group`."""
+
+    def __init__(self, models: Models, data_group: Any) -> None:
+        self._models, self._data_group = models, data_group
+        self._channel: Channel | None = None
+        self._world: Any = None
+        self._sharded: tuple[int, bool] | None = None
+
+    @property
+    def is_tied(self) -> bool:
+        if not is_distributed():
+            return False
+        ddp = self._models.ddp
+        if ddp is not None:  # a rank that has joined takes no steps, and would never answer
+            return not _torch.is_joined(ddp)
+        return self._is_open() or self._data_group is not None or self._is_sharded()
+
+    def any(self, flags: Flags) -> Flags:
+        """Whether each flag is raised on any rank."""
+        return self._open().any(flags) if self.is_tied else flags
+
+    def share(self, text: str) -> list[str]:
+        return self._open().share(text) if self.is_tied else [text]
+
+    def _is_open(self) -> bool:
+        return self._channel is not None and self._world is dist.group.WORLD
+
+    def _open(self) -> Channel:
+        if self._channel is None or not self._is_open():
+            ddp: Any = self._models.ddp
+            group = new_group(None if ddp is None or self._is_sharded() else ddp.process_group)
+            device = collective_device(group, self._models.parameters().values())
+            self._channel, self._world = Channel(group, device), dist.group.WORLD
+        return self._channel
+
+    def _is_sharded(self) -> bool:
+        if self._sharded is None or self._sharded[0] != self._models.generation:
+            sharded = any(map(_torch.is_distributed, self._models.parameters().values()))
+            self._sharded = self._models.generation, sharded
+        return self._sharded[1]

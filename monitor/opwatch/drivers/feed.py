@@ -1,0 +1,145 @@
+"""The way from a loader, through the plugins, to the loop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from opwatch.batches.batch import Batch
+from opwatch.batches.stream import FetchedBatch, Stream
+from opwatch.drivers.driver import Driver
+from opwatch.drivers.protocol import Loop
+
+
+class Batches:
+    """What `monitor.batches()` returns: an iterator that starts anew once it has run out."""
+
+    def __init__(self, feed: Feed, source: Iterable[Any], training: bool | None) -> None:
+        self._feed, self._source, self._training = feed, source, training
+        self._start()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._stream.exhausted:
+            self._start()
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._running)
+
+    def __len__(self) -> int:
+        if self._feed.reshapes:
+            raise TypeError("a plugin decides the number of batches, so it is not known in advance")
+        return len(self._source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._running.close()
+
+    def _start(self) -> None:
+        self._stream = Stream(self._training)
+        self._running = self._feed.start(self._source, self._stream)
+
+
+class LoaderBatches(Batches):
+    """Stands in for a DataLoader's own iterator."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_source"), name)
+
+
+class Feed:
+    def __init__(self, loop: Loop, driver: Callable[[], Driver]) -> None:
+        #: Some plugin decides how many batches there are.
+        self.reshapes = False
+        self._loop, self._driver = loop, driver
+        self._running: WeakKeyDictionary[Generator[Any], Stream] = WeakKeyDictionary()
+        self._overwrites: bool | None = None  # whether the loop overwrites its batches
+
+    def start(self, source: Iterable[Any], stream: Stream) -> Generator[Any]:
+        with self._out_of_sight():
+            batches = self._as_batches(iter(source), stream.training)
+            wrappers = self._loop.wrap_batches(batches, stream.training)
+        self.reshapes |= not all(getattr(each, "keeps_count", False) for each in wrappers)
+        running = self._hand_over([batches, *wrappers], stream)
+        self._running[running] = stream
+        return running
+
+    def open_streams(self) -> list[Stream]:
+        return [stream for stream in self._running.values() if not stream.closed]
+
+    def step_over(self, fetched: list[FetchedBatch]) -> None:
+        """Its batches show whether the loop overwrites them, so that a repeat needs copies."""
+        if fetched:
+            self._overwrites = self._overwrites or any(each.overwritten for each in fetched)
+
+    def repeat(self, fetched: list[FetchedBatch]) -> None:
+        for each in fetched:
+            assert each.stream is not None
+            each.stream.again.append(each)
+
+    def cancel_repeats(self) -> None:
+        for stream in self._running.values():
+            stream.again.clear()
+
+    def close(self) -> None:
+        for running in list(self._running):
+            if not running.gi_running:  # type: ignore[attr-defined]
+                running.close()
+
+    def _as_batches(self, source: Iterator[Any], training: bool | None) -> Iterator[Batch]:
+        bus, end = self._loop.bus, object()
+        while True:
+            is_ours = bus.calls.thread.suspended and bus.calls.on_training_thread()
+            with bus.suspended.waiting() if is_ours else nullcontext():
+                data = next(source, end)
+            if data is end:
+                return
+            batch = Batch(data, self._loop.layout)
+            batch.training = training
+            yield batch
+
+    def _hand_over(self, chain: list[Iterator[Batch]], stream: Stream) -> Generator[Any]:
+        try:
+            while (fetched := self._next(chain[-1], stream)) is not None:
+                yield fetched.batch.data
+        finally:
+            stream.closed = True
+            with self._out_of_sight():
+                for batches in reversed(chain):
+                    getattr(batches, "close", bool)()
+
+    def _next(self, batches: Iterator[Batch], stream: Stream) -> FetchedBatch | None:
+        loop, driver = self._loop, self._driver()
+        by_loop = loop.is_watching and not loop.machine.busy
+        with self._out_of_sight():
+            if by_loop:
+                driver.batch_wanted(stream)
+            fetched = (
+                stream.again.popleft().repeat() if stream.again else self._fetch(batches, stream)
+            )
+            if fetched is None:
+                stream.exhausted = stream.closed = True
+            else:
+                loop.hand_over(fetched.batch)
+            driver.batch_fetched(stream, fetched, by_loop)
+        return fetched
+
+    def _fetch(self, batches: Iterator[Batch], stream: Stream) -> FetchedBatch | None:
+        asked_at = time.perf_counter()
+        if (batch := next(batches, None)) is None:
+            return None
+        batch.training = stream.training
+        fetched = FetchedBatch(batch, stream, asked_at)
+        if self._loop.rewinds and stream.training is not False and not stream.only_evaluated:
+            fetched.keep(clone=self._overwrites is not False)
+        return fetched
+
+    def _out_of_sight(self) -> AbstractContextManager[None]:
+        """Other threads are out of it anyway."""
+        bus = self._loop.bus
+        return bus.suspended() if bus.calls.on_training_thread() else nullcontext()

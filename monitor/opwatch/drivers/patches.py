@@ -1,0 +1,241 @@
+"""The places in PyTorch where the monitor listens, and what each reports to the driver."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opwatch import _torch, patching
+from opwatch.bus.calls import Arguments
+from opwatch.drivers.driver import Driver
+from opwatch.drivers.feed import Feed, LoaderBatches
+from opwatch.drivers.protocol import Loop
+from opwatch.drivers.updates import Updates
+from opwatch.steps.passes import Loss
+
+
+class Patches:
+    """All are put back when `undo` closes, but for one that someone else has patched again."""
+
+    def __init__(
+        self, loop: Loop, driver: Callable[[], Driver], feed: Feed, undo: ExitStack
+    ) -> None:
+        self._loop, self._driver, self._feed, self._undo = loop, driver, feed, undo
+        self._suspended = loop.bus.suspended
+        self._updates = Updates(loop, driver, undo)
+        self._watches_loaders = False
+        self._unscaled = WeakIdKeyDictionary()  # what GradScaler returned -> the loss and the scale
+        # If it has scaled anything since the last backward: the scale, and the first node after.
+        self._scaling: tuple[Tensor, int] | None = None
+
+    def install(self) -> None:
+        self._discover()
+        call = self._loop.bus.calls.replacement(nn.Module.__call__, self)
+        self._undo.callback(patching.replace(nn.Module, "__call__", call))
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._updates.intercept))
+        for patch in PATCHES:
+            if patch.handler is not None:
+                owner, _, name = patch.target.rpartition(".")
+                self._wrap(resolve_name(owner), name, patch.handler)
+        for owner, name in _torch.tracers():
+            self._wrap(owner, name, Patches._trace)
+
+    def watch_loaders(self) -> None:
+        if not self._watches_loaders:
+            self._watches_loaders = True
+            self._wrap(torch.utils.data.DataLoader, "__iter__", Patches._iterate)
+
+    def _wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original, updated=())
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if self._loop.is_watching:
+                return handler(self, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        self._undo.callback(patching.replace(owner, name, _torch.never_compiled(patched)))
+
+    # Models and optimizers
+
+    def _discover(self) -> None:
+        models, optimizers = self._loop.models, self._loop.optimizers
+        if not (models.given and optimizers.given):
+            gc.collect()  # a model that is already garbage is not the run's
+            for each in gc.get_objects():
+                if issubclass(type(each), nn.Module) and not models.given:
+                    models.note(each)
+                elif issubclass(type(each), Optimizer):
+                    optimizers.note(each)
+            for optimizer in optimizers.given:
+                optimizers.find_owners(optimizer)
+        for handle in (
+            module_hooks.register_module_module_registration_hook(
+                _eager_only(lambda module, name, child: models.note(module, child))
+            ),
+            module_hooks.register_module_parameter_registration_hook(
+                _eager_only(lambda module, name, _: models.note_tensor(module, name, False))
+            ),
+            module_hooks.register_module_buffer_registration_hook(
+                _eager_only(lambda module, name, _: models.note_tensor(module, name, True))
+            ),
+        ):
+            self._undo.enter_context(handle)
+
+    def _build_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **k: Any) -> None:
+        original(optimizer, *a, **k)
+        self._loop.optimizers.note(optimizer)
+
+    # Forward
+
+    def forward_began(self, module: nn.Module, arguments: Arguments) -> Any:
+        if not self._loop.is_watching or self._loop.machine.busy:
+            return None
+        with self._loop.bus.collector.catching_up(), self._suspended():
+            return self._driver().forward_began(module, arguments)
+
+    def forward_ended(self, token: Any, output: Any) -> None:
+        with self._suspended():
+            self._driver().forward_ended(token, output)
+
+    def forward_failed(self, token: Any, error: BaseException) -> None:
+        with self._suspended():
+            self._loop.forward_failed(token, error)
+
+    def _trace(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A trace would record the plugins' work, and they would take its runs for training."""
+        with self._suspended(differentiable=True):
+            return original(*args, **kwargs)
+
+    def _iterate(self, original: Any, loader: Any) -> Any:
+        batches = original(loader)
+        inside_model = self._loop.bus.calls.thread.passing
+        return batches if inside_model else LoaderBatches(self._feed, batches, None)
+
+    # Backward
+
+    def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        loop, locator = self._loop, self._loop.bus.locator
+        if loop.machine.busy or locator.in_backward:  # a reentrant checkpoint's, say
+            return original(tensors, *args, **kwargs)
+        if not isinstance(tensors, Tensor | list | tuple | torch.autograd.graph.GradientEdge):
+            tensors = tuple(tensors)
+        try:
+            with self._suspended():
+                self._driver().backward_began(self._loss_of(tensors))
+            locator.in_backward = True
+            value = original(tensors, *args, **kwargs)
+        except BaseException:
+            with self._suspended():
+                loop.backward_failed()
+                self._driver().update_given_up()
+            raise
+        finally:
+            locator.in_backward = False
+        with self._suspended():
+            self._driver().backward_ended()
+            if loop.rewinds:
+                self._updates.watch_wrappers()
+        return value
+
+    def _loss_of(self, tensors: Any) -> Loss:
+        given = [tensors] if isinstance(tensors, Tensor) else tensors
+        roots = [root for root in given if isinstance(root, Tensor)]
+        (scale, since), self._scaling = self._scaling or (None, None), None
+        if len(roots) != 1 or roots[0] not in self._unscaled:
+            return Loss(roots, scale, scaled=scale is not None)
+        root, scale = self._unscaled[roots[0]]
+        made_since = None not in (root.grad_fn, since) and _torch.node_number(root.grad_fn) >= since  # type: ignore[operator]
+        return Loss([root], scale, follows_scale=made_since)
+
+    def _zero_grad(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
+        with self._suspended():
+            self._driver().gradients_zeroed(owner)
+        original(owner, *args, **kwargs)
+
+    # GradScaler
+
+    def _scale(self, original: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        result = original(scaler, outputs)
+        if (scale := _torch.scale_of(scaler)) is not None:
+            with self._suspended():
+                scale = scale.clone()  # `update()` changes it in place
+            self._scaling = scale, self._scaling[1] if self._scaling else _torch.next_node_number()
+            if torch.is_tensor(result):
+                self._unscaled[result] = outputs, scale
+        return result
+
+    def _scaler_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._updates.scaler_step(original, *args, **kwargs)
+
+    def _scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        if scaler.is_enabled():
+            self._driver().update_given_up()
+
+
+def _eager_only(hook: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
+    """A compiled forward that assigns to a buffer runs these hooks, and must not break there."""
+    hidden = _torch.never_compiled(hook)
+
+    def eager(module: Any, name: str, value: Any) -> None:
+        if not torch.compiler.is_compiling():
+            hidden(module, name, value)
+
+    return eager
+
+
+class Patch(NamedTuple):
+    target: str
+    purpose: str
+    #: What is called in its place, with the original first. None for one that is installed by hand.
+    handler: Callable[..., Any] | None = None
+    when: str = "always"
+
+
+#: Everything that the monitor changes in PyTorch or Python. The manual's table is written from it.
+PATCHES = (
+    Patch("torch.nn.Module.__call__", "Sees model calls, and the values of modules."),
+    Patch("torch.autograd.backward", "Sees each backward and its loss.", Patches._backward),
+    Patch("torch.optim.Optimizer.__init__", "Finds optimizers.", Patches._build_optimizer),
+    Patch(
+        "torch.optim.Optimizer.step",
+        "A global hook gets inside each class's `step`, to ask first and to leave an update out.",
+    ),
+    Patch("torch.optim.Optimizer.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
+    Patch("torch.nn.Module.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
+    Patch("torch.amp.GradScaler.scale", "Learns the loss scale.", Patches._scale),
+    Patch("torch.amp.GradScaler.step", "Sees the updates that it refuses.", Patches._scaler_step),
+    Patch("torch.amp.GradScaler.update", "Sees an update left out.", Patches._scaler_update),
+    Patch("torch.nn.Module.register_*", "Global hooks find new modules, parameters and buffers."),
+    Patch("torch.jit.trace", "It and the other tracers and exporters run unwatched."),
+    Patch("torch.utils.data.DataLoader.__iter__", "Sees batches.", when="after `watch_loaders()`"),
+    Patch(
+        "wrapper.step",
+        "A skip also leaves out the rest of a wrapper such as Lookahead.",
+        when="if a plugin may skip",
+    ),
+    Patch(
+        "torch.nn.Module.__getattr__", "Replaces weights.", when="while a `param:` transform is due"
+    ),
+    Patch("TorchDispatchMode", "Sees ops.", when="while a plugin wants ops"),
+    Patch(
+        "gc.set_threshold", "Holds collections back within a pass.", when="while a plugin wants ops"
+    ),
+    Patch(
+        "torch.compiler.set_stance",
+        "Runs compiled code eagerly.",
+        when="while a plugin wants ops or inner modules",
+    ),
+)

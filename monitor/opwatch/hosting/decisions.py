@@ -1,0 +1,200 @@
+"""Asks the plugins about each update, and makes one decision of their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from opwatch.distributed.agreement import Agreement
+from opwatch.errors import OpwatchError
+from opwatch.hosting.guard import running
+from opwatch.hosting.host import Host
+from opwatch.recovery.controls import UpdateControl
+from opwatch.recovery.rollback import Rollback
+from opwatch.steps.decision import Checks, Decide, Flag, is_on_gpu
+from opwatch.steps.machine import WITHHELD_AS, Decision, Event, Outcome, State
+from opwatch.steps.step import Step, StepMachine, StepRecord
+from opwatch.taps.taps import Taps
+
+
+class Decisions:
+    """For each update: `ask`, then `settle` if it has been queued, and always `finish`."""
+
+    def __init__(
+        self,
+        machine: StepMachine,
+        host: Host,
+        taps: Taps,
+        agreement: Agreement,
+        rollback: Rollback,
+        can_repeat: Callable[[StepRecord], bool],
+        warn: Callable[..., None],
+    ) -> None:
+        self._machine, self._host, self._taps = machine, host, taps
+        self._agreement, self._rollback = agreement, rollback
+        self._can_repeat, self._warn = can_repeat, warn
+        self._control: UpdateControl | None = None
+        self._overflowed = False  # the step's last finished update
+        self._collecting: Checks | None = None
+        self._gated: Checks | None = None
+        self._otherwise: Callable[[], None] | None = None  # of the step that is to run again
+        self._applied = False  # the update in hand, although plugins have yet to hear of it
+
+    # The runtime's side
+
+    def ask(self, step: Step, record: StepRecord, control: UpdateControl) -> bool:
+        """Whether the update is to be run. A flag on its GPU may still hold it back."""
+        self._control = control
+        if record.decision is Decision.APPLY:
+            with self._abandoning():
+                checks = self._collect(step, control)
+                if checks:
+                    checks.join()
+                    if self._gates(record, control, checks):
+                        self._gated = checks
+                    else:
+                        checks.decide(checks.wait())
+        return record.decision is Decision.APPLY
+
+    def settle(self, record: StepRecord) -> bool:
+        """Whether a flag held the update back, and it is to be applied after all."""
+        checks, self._gated = self._gated, None
+        if checks is None or self._control is None:
+            return False
+        self._control.open_gate()
+        raised = checks.wait()
+        self._applied = not any(raised)
+        try:
+            with self._abandoning():
+                checks.decide(raised)
+        finally:
+            self._applied = False
+        return any(raised) and record.decision is Decision.APPLY
+
+    def finish(self, record: StepRecord) -> Outcome:
+        """Withhold the update if that is the decision, and say what became of it."""
+        control = self._control
+        assert control is not None
+        self._overflowed = control.overflowed()
+        self.forget()
+        if record.decision is Decision.APPLY:
+            return Outcome.OVERFLOWED if self._overflowed else Outcome.APPLIED
+        control.undo()
+        control.withhold()
+        return WITHHELD_AS[record.decision]
+
+    def defer(self, record: StepRecord) -> None:
+        """The update is left to the loop's own code, or to another call of its closure."""
+        control = self._control
+        self.forget()
+        if control is not None and record.decision is not Decision.APPLY:
+            control.withhold()
+
+    def give_up_replay(self) -> None:
+        otherwise, self._otherwise = self._otherwise, None
+        if otherwise is not None:
+            otherwise()
+
+    def forget(self) -> None:
+        """The update in hand is over, or has failed."""
+        if self._control is not None:
+            self._control.open_gate()
+        self._control = self._gated = None
+
+    def _collect(self, step: Step, control: UpdateControl) -> Checks:
+        checks = self._collecting = Checks(self._agreement)
+        try:
+            self._taps.before_update(control.gradients, control.gradient_scale)
+            self._host.call("before_update", step)
+        finally:
+            self._collecting = None
+        return checks
+
+    def _gates(self, record: StepRecord, control: UpdateControl, checks: Checks) -> bool:
+        # In a step's second run, a plugin may raise although no flag is.
+        usual = not (record.replaying or record.updates_in_backward)
+        flag = checks.on_gpu if usual and record.decision is Decision.APPLY else None
+        return flag is not None and control.gate(flag)
+
+    @contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        """If the loop catches a plugin's error and goes on, the step counts as skipped."""
+        try:
+            yield
+        except BaseException:
+            if self._control is not None:
+                self._control.undo()
+            self.forget()
+            self._machine.send(Event.PLUGIN_RAISED)
+            raise
+
+    # The plugins' side
+
+    def skip(self, record: StepRecord) -> None:
+        _needs_every_rank("skip")
+        if record.updates_in_backward and not record.over:
+            raise OpwatchError("cannot skip a step whose optimizer updates during backward")
+        if self._applied or not self._machine.request(record, Decision.SKIP):
+            if record.outcome is not Outcome.SKIPPED:
+                self.warn_of_late_skip()
+        elif not self._host.plan.rewinds:
+            self._warn(
+                "state_not_restored",
+                f"{_asker()} skips a step, but buffers and plugin state cannot be put back: that "
+                "takes a plugin with before_update that has not called want_rewinds(False)",
+            )
+
+    def warn_of_late_skip(self) -> None:
+        self._warn(
+            "request_ignored",
+            f"{_asker()} called step.skip() when the update had been applied, so it stays. "
+            "Call it in before_update at the latest",
+        )
+
+    def check(self, flag: Flag, decide: Decide) -> None:
+        _needs_every_rank("check")
+        decide = _guarded("check", decide)
+        must_wait = is_on_gpu(flag) or self._agreement.is_tied
+        if self._collecting is not None and must_wait:
+            self._collecting.add(flag, decide)
+        else:
+            decide(bool(self._agreement.any([flag])[0]))
+
+    def share(self, text: str) -> list[str]:
+        _needs_every_rank("share")
+        return self._agreement.share(text)
+
+    def overflowed(self, record: StepRecord) -> bool:
+        if self._control is not None and record is self._machine.step:
+            return self._control.overflowed()
+        is_latest = record is self._machine.step and bool(record.updated)
+        return self._overflowed if is_latest else record.outcome is Outcome.OVERFLOWED
+
+    def can_replay(self, record: StepRecord) -> bool:
+        changed = record.weights_changed or record.updates_in_backward or self._applied
+        is_open = not record.over and self._machine.state is not State.ABANDONED
+        can_rewind = is_open and self._rollback.taken and not (changed or record.replaying)
+        return can_rewind and self._can_repeat(record)
+
+    def replay(self, record: StepRecord, otherwise: Callable[[], None] | None) -> bool:
+        _needs_every_rank("replay")
+        if self.can_replay(record):
+            self._machine.request(record, Decision.REPLAY)
+            self._otherwise = None if otherwise is None else _guarded("replay", otherwise)
+        return record.decision is Decision.REPLAY
+
+
+def _asker() -> str:
+    guard = running.get()
+    return "a plugin" if guard is None else guard.key
+
+
+def _needs_every_rank(method: str) -> None:
+    if (guard := running.get()) is not None:
+        guard.needs_every_rank(f"calls step.{method}()")
+
+
+def _guarded(method: str, callback: Callable[..., None]) -> Callable[..., None]:
+    """The callback may run after the hook that gave it has returned."""
+    guard = running.get()
+    return callback if guard is None else guard.wrap(f"the callback of step.{method}()", callback)

@@ -1,0 +1,136 @@
+"""For each way of updating weights: where the gradients are, and how to withhold the update."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opwatch import _torch
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import parameters_of
+from opwatch.gpu.reading import Reading
+from opwatch.tensors.rng import RandomState
+
+
+class UpdateControl:
+    """One update. An engine's driver makes it, and does not run an update that is withheld."""
+
+    #: What plugins are shown as `step.optimizer`.
+    optimizer: Optimizer | None = None
+
+    def parameters(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def gradients(self) -> dict[int, Tensor]:
+        """By the id of their parameter."""
+        return {id(p): p.grad for p in self.parameters() if p.grad is not None}
+
+    @property
+    def gradient_scale(self) -> Tensor | None:
+        """The loss scale, if the gradients still include it."""
+        return None
+
+    def overflowed(self) -> bool:
+        """Whether the engine's own loss scaler refuses the update. May wait for the GPU."""
+        return False
+
+    def gate(self, flag: Tensor) -> bool:
+        """Have the update change nothing while `flag` is set on its GPU. False if it cannot."""
+        return False
+
+    def open_gate(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def withhold(self) -> None:
+        """The loop may go on to use the gradients, or add the next ones to them."""
+        for gradient in self.gradients().values():
+            gradient.zero_()
+
+    def undo(self) -> None:
+        """Take back what the engine did before the decision."""
+
+
+class ManualUpdate(UpdateControl):
+    """The loop has no optimizer, and may change the weights as soon as backward returns."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def parameters(self) -> list[Tensor]:
+        return list(self._models.parameters().values())
+
+
+class OptimizerUpdate(UpdateControl):
+    """One call of `optimizer.step()`, or one that GradScaler has `refused` to make."""
+
+    optimizer: Optimizer
+
+    def __init__(self, optimizer: Optimizer, refused: bool = False) -> None:
+        self.optimizer, self._refused = optimizer, refused
+        self._undos: list[Callable[[], None]] = []
+        self._gated = False
+        found_inf = getattr(optimizer, "found_inf", None)  # GradScaler leaves it to a fused one
+        self._found_inf = Reading(found_inf) if isinstance(found_inf, Tensor) else None
+
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer)
+
+    @property
+    def gradient_scale(self) -> Tensor | None:
+        return getattr(self.optimizer, "grad_scale", None)
+
+    def overflowed(self) -> bool:
+        return self._refused or (self._found_inf is not None and self._found_inf.wait() != 0)
+
+    def gate(self, flag: Tensor) -> bool:
+        if not self._refused and _torch.can_gate(self.optimizer, flag.device):
+            self.optimizer.found_inf, self._gated = flag, True  # type: ignore[attr-defined]
+        return self._gated
+
+    def open_gate(self) -> None:
+        if self._gated:
+            del self.optimizer.found_inf  # type: ignore[attr-defined]
+            self._gated = False
+
+    def on_undo(self, undo: Callable[[], None]) -> None:
+        self._undos.append(undo)
+
+    def undo(self) -> None:
+        while self._undos:
+            self._undos.pop()()
+
+    def save_for_closure(self) -> None:
+        """L-BFGS moves the weights between the calls of its closure, so it needs copies."""
+        optimizer = self.optimizer
+        if not isinstance(optimizer, torch.optim.LBFGS):
+            return
+        weights = [p.detach().clone() for p in self.parameters()]
+        state = {p: copy.deepcopy(each) for p, each in optimizer.state.items()}
+
+        @torch.no_grad()
+        def undo() -> None:
+            _torch.copy_all(parameters_of(optimizer), weights)
+            optimizer.state.clear()
+            optimizer.state.update(state)
+
+        self.on_undo(undo)
+
+
+def save_wrapper(wrapper: Optimizer) -> Callable[[], None]:
+    """What undoes the counting and the random draws that precede a wrapper's inner step."""
+    tables: list[dict[str, Any]] = [vars(wrapper), *getattr(wrapper, "param_groups", ())]
+    counters = [{name: each for name, each in t.items() if type(each) is int} for t in tables]
+    random = RandomState.now()
+
+    def undo() -> None:
+        for table, saved in zip(tables, counters, strict=True):
+            table.update(saved)
+        random.restore()
+
+    return undo

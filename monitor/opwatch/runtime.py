@@ -1,0 +1,380 @@
+"""Takes a driver's reports to the step machine, and calls the plugins at each moment of a step."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from opwatch import _torch
+from opwatch.batches.batch import Batch, Layout
+from opwatch.batches.labels import Labels
+from opwatch.batches.stream import Current, FetchedBatch
+from opwatch.bus.calls import Arguments, Calls
+from opwatch.bus.dispatch import Bus, Listener
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import Optimizers
+from opwatch.distributed.agreement import Agreement
+from opwatch.drivers.driver import Driver
+from opwatch.drivers.feed import Feed
+from opwatch.drivers.guessing import GuessingDriver
+from opwatch.drivers.patches import Patches
+from opwatch.events.writer import EventLog
+from opwatch.gpu.budget import Budget
+from opwatch.hosting.decisions import Decisions
+from opwatch.hosting.host import Host
+from opwatch.recovery.controls import UpdateControl
+from opwatch.recovery.rerun import Rerunner
+from opwatch.recovery.rollback import Rollback
+from opwatch.steps.machine import Decision, Event, Machine, Outcome, State
+from opwatch.steps.passes import Loss, Pass
+from opwatch.steps.recording import RootCall
+from opwatch.steps.retention import Retention
+from opwatch.steps.step import Step, StepMachine, StepRecord
+from opwatch.steps.summary import Summary
+from opwatch.taps.taps import Taps
+from opwatch.taps.unmatched import Unmatched
+from opwatch.tensors.tree import tensors_in
+
+
+class Forward(NamedTuple):
+    """An outermost model call in progress."""
+
+    of_pass: Pass
+    recorded: RootCall | None = None
+    #: For an evaluation, which has a pass of its own, the one to go back to.
+    interrupted: Pass | None = None
+
+
+class Runtime:
+    """A driver's `Loop`, and the machine's `Observer`. Those protocols explain its methods."""
+
+    def __init__(
+        self,
+        models: Models,
+        optimizers: Optimizers,
+        layout: Layout,
+        budget: Budget,
+        events: EventLog,
+        index: int,
+        data_group: Any,
+    ) -> None:
+        self.models, self.optimizers, self.layout, self.events = models, optimizers, layout, events
+        self.log = events.logger(None)
+        self.machine: StepMachine = Machine(index, Pass, self)
+        self.current, self.host = Current(), Host()
+        self.bus = Bus(Calls(models))
+        self.agreement = Agreement(models, data_group)
+        self.driver: Driver = GuessingDriver(self)
+        self.feed = Feed(self, lambda: self.driver)
+        self.labels = Labels(layout, self.log, self.feed.open_streams)
+        self._taps, self._unmatched = (
+            Taps(self.bus, self.current),
+            Unmatched(models, self.current, events),
+        )
+        self._rollback = Rollback(models, budget, self.host, self.warn_once)
+        self._decisions = Decisions(
+            self.machine,
+            self.host,
+            self._taps,
+            self.agreement,
+            self._rollback,
+            lambda record: self.driver.can_repeat(record),
+            self.warn_once,
+        )
+        self._rerunner = Rerunner(
+            self.machine,
+            self.current,
+            self.bus,
+            self._taps,
+            optimizers,
+            budget,
+            self._rollback,
+            self.host,
+            self._new_listeners,
+        )
+        self._summary = Summary()
+        self._listening: list[Listener] = []
+        self._warned: set[str] = set()
+        # Of the step in progress.
+        self._view: Step
+        self._retention: Retention
+
+    # Attaching
+
+    @property
+    def attached(self) -> bool:
+        return bool(self.bus.calls.training_thread)
+
+    @property
+    def is_watching(self) -> bool:
+        calls = self.bus.calls
+        if calls.thread.suspended or self._rerunner.running:
+            return False
+        return calls.on_training_thread() or (self.attached and _torch.current_node() is not None)
+
+    @property
+    def rewinds(self) -> bool:
+        return self.host.plan.rewinds
+
+    def attach(self, undo: ExitStack) -> Patches:
+        patches = Patches(self, lambda: self.driver, self.feed, undo.enter_context(ExitStack()))
+        patches.install()
+        undo.callback(self.detach)
+        self.bus.calls.training_thread = threading.get_ident()
+        return patches
+
+    def start(self) -> None:
+        self.host.replan()
+        self.host.call("on_start")
+        plan = self.host.replan()
+        self._unmatched.at_start((*plan.watches, *plan.transforms))
+        self.between_steps()
+
+    def finish(self) -> None:
+        """The monitor is leaving without an error."""
+        machine = self.machine
+        if machine.step is not None and machine.step.decision is Decision.REPLAY:
+            self.end_step()
+        step = machine.step
+        if machine.state is State.REWOUND or (step and step.replaying and not step.updated):
+            self.replay_missed()
+        self.driver.finish()
+        plan = self.host.replan()
+        self._unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
+
+    def detach(self) -> None:
+        self.bus.calls.training_thread = 0
+        self.events.muted.clear()
+        self._decisions.forget()
+        self._taps.close()
+        self.bus.configure((), module_values=False)
+
+    def warn_once(self, event: str, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.log.warning(event, message=message)
+
+    # Batches
+
+    def wrap_batches(
+        self, batches: Iterator[Batch], training: bool | None
+    ) -> list[Iterator[Batch]]:
+        return self.host.wrap_batches(batches, training)
+
+    def hand_over(self, batch: Batch) -> None:
+        self.host.call("on_hand_over", batch)
+
+    def expect_hidden_forward(self) -> None:
+        if self.rewinds and self.machine.state is State.IDLE and not self.machine.steps_ended:
+            self._rollback.take()
+
+    def batch_came(self, fetched: FetchedBatch | None, training: bool) -> None:
+        self.current.batch = None if fetched is None else fetched.batch
+        self.current.training = training
+        if fetched is None:
+            return
+        is_new, step = fetched.is_new(training), self.machine.open_step
+        if training and (is_new or step is None or not step.batches):
+            repeated = is_new and fetched.is_repeat and self.machine.state is State.REWOUND
+            self.machine.send(Event.BATCH_REPEATED if repeated else Event.BATCH_CAME, fetched)
+            if is_new:
+                self._summary.add_batch(fetched)
+        if is_new:
+            fetched.shown_as_training = training
+            self.labels.register(fetched)
+            if training and (fetched.stream is None or fetched.stream.training):
+                self.labels.check(fetched, trains=True)
+            self.host.call("on_batch", fetched.batch)
+            self._taps.on_batch(fetched.batch)
+
+    def batch_left(self) -> None:
+        self.machine.current.recording.release_graph()
+        self.machine.send(Event.BATCH_LEFT)
+
+    # Passes
+
+    def forward_began(self, module: nn.Module, arguments: Arguments, training: bool) -> Forward:
+        machine = self.machine
+        if not training:
+            self._taps.evaluation_call()
+            own = Pass(None)
+            own.work_on(self.current.batch, arguments)
+            return Forward(own, interrupted=machine.swap_pass(own))
+        if machine.state is State.UPDATED:
+            self._rollback.mark_update()
+        machine.send(Event.FORWARD_BEGAN)
+        self._rollback.extend()
+        machine.current.work_on(self.current.batch, arguments)
+        self._retention.trim(machine.current)
+        if not self.host.plan.records:
+            return Forward(machine.current)
+        call = RootCall(module, arguments, self.models.generators())
+        machine.current.recording.add(call)
+        return Forward(machine.current, call)
+
+    def forward_ended(self, token: Forward, output: Any, is_result: bool) -> None:
+        try:
+            if token.recorded is not None:
+                token.recorded.returned(output)
+            if (is_result or token.interrupted) and self.host.plan.hooks["on_evaluation"]:
+                self.host.call("on_evaluation", [tensor for _, tensor in tensors_in(output)])
+        finally:
+            if token.interrupted is not None:
+                self.machine.swap_pass(token.interrupted)
+
+    def forward_failed(self, token: Forward, error: BaseException) -> None:
+        if token.recorded is not None:
+            token.of_pass.recording.discard(token.recorded)
+        if token.interrupted is not None:
+            self.machine.swap_pass(token.interrupted)
+
+    def record_whole(
+        self, module: nn.Module, arguments: Arguments, again: Callable[..., Any]
+    ) -> RootCall:
+        """For code that is about to make a pass's model calls and compute its loss.
+
+        Given to `whole_returned`, it stands for those calls, and a rerun calls `again`.
+        """
+        return RootCall(module, arguments, self.models.generators(), again)
+
+    def whole_returned(self, call: RootCall, loss: Any) -> None:
+        call.returned(loss)
+        current = self.machine.current
+        if not current.call_count:
+            current.work_on(self.current.batch, call.arguments or ((), {}))
+        current.recording.replace_calls(call)
+
+    def backward_began(self, loss: Loss) -> None:
+        self.current.training = True
+        self.machine.send(Event.BACKWARD_BEGAN)
+        current = self.machine.current
+        if not current.call_count:
+            current.work_on(self.current.batch, None)
+            self._retention.trim(current)
+        current.take_loss(loss)
+        if current.loss is not None:
+            self._taps.on_loss(current.unscaled_loss)
+
+    def backward_ended(self) -> None:
+        self.machine.send(Event.BACKWARD_ENDED)
+
+    def backward_failed(self) -> None:
+        if self.machine.state is State.BACKWARD:
+            self.machine.send(Event.BACKWARD_FAILED)
+
+    def gradients_cleared(self) -> None:
+        self.machine.send(Event.GRADIENTS_CLEARED)
+
+    # Updates
+
+    @property
+    def _record(self) -> StepRecord:
+        assert self.machine.step is not None
+        return self.machine.step
+
+    @property
+    def _is_updating(self) -> bool:
+        return self.machine.state in (State.UPDATING, State.UPDATING_IN_BACKWARD)
+
+    def update_began(self, control: UpdateControl) -> bool:
+        self.current.training = True
+        self.machine.send(Event.UPDATE_BEGAN, control.optimizer)
+        self.events.muted.clear()  # a step that runs again has now got as far as the first time
+        return self._decisions.ask(self._view, self._record, control)
+
+    def update_queued(self) -> bool:
+        return self._is_updating and self._decisions.settle(self._record)
+
+    def update_ended(self) -> None:
+        outcome = self._decisions.finish(self._record)
+        self.machine.send(Event.UPDATE_ENDED, outcome)
+        if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
+            self._rollback.restore_model()
+
+    def update_deferred(self) -> None:
+        if self._is_updating:
+            self._decisions.defer(self._record)
+            self.machine.send(Event.UPDATE_DEFERRED)
+
+    def update_failed(self) -> None:
+        self._decisions.forget()
+        if self._is_updating:
+            self.machine.send(Event.UPDATE_FAILED)
+
+    # Steps
+
+    def end_step(self, how: Event = Event.STEP_ENDED) -> None:
+        if (record := self.machine.step) is not None:
+            self.machine.send(Event.STEP_REWOUND if record.decision is Decision.REPLAY else how)
+
+    def go_to(self, index: int) -> None:
+        self.machine.renumber(index)
+        self._rollback.forget()
+        self.between_steps()
+
+    def step_began(self, record: StepRecord, split: bool) -> None:
+        plan = self.host.plan
+        self._view = Step(record, self.machine, self._decisions, self._rerunner)
+        self._retention = Retention(record, plan.kept_bytes, plan.releases_batches)
+        self._summary.begin()
+        if plan.rewinds and not self._rollback.taken:
+            self._rollback.take(split)
+        self.host.call("on_step_begin", self._view)
+
+    def step_over(self, record: StepRecord, split: bool) -> None:
+        if record.outcome is Outcome.REPLAYED:
+            self._rollback.restore_model()
+            self._rollback.restore_plugins()
+            self.feed.repeat(record.batches)
+            self.events.muted.update(self.host.instances)
+            return
+        self.events.muted.clear()
+        try:
+            with self.bus.collector.catching_up():
+                self._conclude(record, split)
+        finally:
+            self.feed.step_over(record.batches)
+            self.driver.step_over(record)
+            self.bus.locator.next_step()
+            self._rollback.forget()
+            self._summary.end()
+
+    def _conclude(self, record: StepRecord, split: bool) -> None:
+        view, skipped = self._view, record.outcome is Outcome.SKIPPED
+        if skipped and not split:
+            calls = [call for each in record.passes for call in each.recording.calls]
+            self._rollback.restore_model()
+            self._rollback.restore_random(calls, self.machine.skips_in_a_row)
+        elif record.decision is Decision.SKIP and not skipped:
+            self._decisions.warn_of_late_skip()
+        for fetched in () if record.passes else record.batches:
+            self.labels.check(fetched, trains=False)
+        self._taps.after_update()
+        self._unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
+        self.log.info("step", **self._summary.fields(view))
+        self.host.call("on_step_end", view)
+        self.host.close_disabled()
+        if skipped:
+            self._rollback.restore_plugins()
+
+    def between_steps(self) -> None:
+        """Switch the bus for the coming step, whose first ops come before it visibly begins."""
+        if not self.attached:
+            return
+        plan, index = self.host.replan(), self.machine.index
+        self._listening = plan.wanting_ops(index)
+        self._taps.plan(index, plan.watches, plan.transforms)
+        self.bus.configure([*self._listening, *self._taps.listeners], self._taps.need_modules)
+
+    def replay_missed(self) -> None:
+        self.feed.cancel_repeats()
+        self.events.muted.clear()
+        self._decisions.give_up_replay()
+
+    def _new_listeners(self) -> list[Listener]:
+        before = {each.on_op for each in self._listening}
+        return [e for e in self.host.plan.wanting_ops(self.machine.index) if e.on_op not in before]
