@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from opwatch import _torch
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import parameters_of
-from opwatch.gpu.reading import Reading
+from opwatch.gpu.readout import Readout
 from opwatch.tensors.rng import RandomState
 
 
@@ -76,7 +76,7 @@ class OptimizerUpdate(UpdateControl):
         self._undos: list[Callable[[], None]] = []
         self._gated = False
         found_inf = getattr(optimizer, "found_inf", None)  # GradScaler leaves it to a fused one
-        self._found_inf = Reading(found_inf) if isinstance(found_inf, Tensor) else None
+        self._found_inf = Readout.of(found_inf) if isinstance(found_inf, Tensor) else None
 
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
@@ -86,7 +86,7 @@ class OptimizerUpdate(UpdateControl):
         return getattr(self.optimizer, "grad_scale", None)
 
     def overflowed(self) -> bool:
-        return self._refused or (self._found_inf is not None and self._found_inf.wait() != 0)
+        return self._refused or (self._found_inf is not None and bool(self._found_inf.wait()))
 
     def gate(self, flag: Tensor) -> bool:
         if not self._refused and _torch.can_gate(self.optimizer, flag.device):

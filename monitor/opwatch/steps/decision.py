@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opwatch.distributed.agreement import Agreement
-from opwatch.gpu.reading import Reading
+from opwatch.gpu.readout import Readout
 
 Flag = Tensor | bool
 Decide = Callable[[bool], None]
@@ -23,7 +23,7 @@ class Checks:
         self._agreement = agreement
         self._flags: list[Flag] = []
         self._callbacks: list[Decide] = []
-        self._answers: list[Reading | bool] = []
+        self._answers: list[Readout | bool] = []
 
     def __bool__(self) -> bool:
         return bool(self._flags)
@@ -36,12 +36,12 @@ class Checks:
         """One collective, if the ranks are tied, and no wait for a GPU."""
         flags = self._agreement.any(self._flags)
         on_gpu = [flag for flag in flags if is_on_gpu(flag)]
-        self._answers = [Reading(flag) if is_on_gpu(flag) else bool(flag) for flag in flags]  # type: ignore[arg-type]
+        self._answers = [Readout.of(flag) if is_on_gpu(flag) else bool(flag) for flag in flags]  # type: ignore[arg-type]
         if on_gpu and not any(answer is True for answer in self._answers):
             self.on_gpu = _any_of(on_gpu)  # type: ignore[arg-type]
 
     def wait(self) -> list[bool]:
-        return [each if isinstance(each, bool) else each.wait() != 0 for each in self._answers]
+        return [each if isinstance(each, bool) else bool(each.wait()) for each in self._answers]
 
     def decide(self, raised: list[bool]) -> None:
         for callback, is_raised in zip(self._callbacks, raised, strict=True):

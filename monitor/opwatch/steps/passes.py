@@ -12,7 +12,7 @@ from opwatch import _torch
 from opwatch.batches.arrangement import Arrangement
 from opwatch.batches.batch import Batch
 from opwatch.bus.calls import Arguments
-from opwatch.gpu.reading import Reading
+from opwatch.gpu.readout import Readout
 from opwatch.steps.recording import Recording
 from opwatch.tensors.tree import tensors_in
 
@@ -51,7 +51,7 @@ class Pass:
         self.call_count = 0
         self.recording = Recording()
         self._loss_is_scaled = False
-        self._reading: Reading | None = None
+        self._readout: Readout | None = None
         self._arrangement: Arrangement | None = None
 
     @property
@@ -83,7 +83,7 @@ class Pass:
         return self.loss if scale is None else self.loss / scale
 
     def loss_value(self) -> float | None:
-        return None if self._reading is None else self._reading.wait()
+        return None if self._readout is None else float(self._readout.wait().item().real)
 
     def rows_in_batch(self, rows: Sequence[int], exact: bool = True) -> Sequence[int]:
         """Lead rows of the model's tensors back to the batch, which the loop may have rearranged.
@@ -111,12 +111,12 @@ class Pass:
             self.scalar_losses = [part for part in parts if part.numel() == 1]
             sums = [part.reshape(()).clone() if part.numel() == 1 else part.sum() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
-            self._reading = Reading(self.unscaled_loss())
+            self._readout = Readout.of(self.unscaled_loss())
 
     @property
     def loss_is_read(self) -> bool:
         """Whether `loss_value()` would return at once."""
-        return self._reading is None or self._reading.ready()
+        return self._readout is None or self._readout.ready()
 
     def release(self, batch: Batch | None) -> None:
         """Let go of the model's inputs, and keep `batch` in place of the one that it had."""
