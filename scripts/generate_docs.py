@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import tomllib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from importlib.metadata import EntryPoint
@@ -18,8 +19,10 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from opwatch.config.models import Handling, Settings
+from opwatch.drivers.patches import PATCHES
 from opwatch.events import models as core_events
 from opwatch.plugin import Selector
+from opwatch.steps.machine import TRANSITIONS, WORK, State
 
 Model = type[BaseModel]
 
@@ -112,7 +115,38 @@ def event_page() -> Iterator[str]:
 
 def pages() -> dict[Path, str]:
     blocks = {"config_reference.md": config_page(), "event_reference.md": event_page()}
-    return {ROOT / "docs" / name: "\n\n".join(page) + "\n" for name, page in blocks.items()}
+    found = {ROOT / "docs" / name: "\n\n".join(page) + "\n" for name, page in blocks.items()}
+    architecture = ROOT / "docs/architecture.md"
+    return found | {architecture: _filled(architecture, states=states(), patches=patches())}
+
+
+def states() -> str:
+    """A diagram of the step machine, without the events that leave its state as it is."""
+    arrows = defaultdict(list)
+    for (state, event), transition in TRANSITIONS.items():
+        if transition.state is not state:
+            arrows[state, transition.state].append(event.value)
+    lines = [f"{state.name}: {state.value}" for state in State]
+    for (state, then), events in arrows.items():
+        any_work = events == [each.value for each in WORK]
+        lines.append(
+            f"{state.name} --> {then.name}: {'any work' if any_work else ', '.join(events)}"
+        )
+    return "\n    ".join(["```mermaid\nstateDiagram-v2", *lines]) + "\n```"
+
+
+def patches() -> str:
+    rows = ([f"`{each.target}`", each.when.capitalize(), each.purpose] for each in PATCHES)
+    return _table(["What", "When", "Why"], rows)
+
+
+def _filled(page: Path, **parts: str) -> str:
+    """The page, with each part between the comments `<!-- NAME -->` and `<!-- /NAME -->`."""
+    text = page.read_text(encoding="utf-8")
+    for name, part in parts.items():
+        before, opening, rest = text.partition(f"<!-- {name} -->")
+        text = f"{before}{opening}\n{part}\n{rest[rest.index(f'<!-- /{name} -->') :]}"
+    return text
 
 
 def _keys(model: Model, prefix: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -26,6 +27,26 @@ MADE_BY_OPWATCH = {
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}
 NOT_TORCH |= {"_fields_", "_type_"}  # of ctypes
+TRAINERS_OWN = {"_signature_columns"}
+# Each imports only from earlier ones. The package's own names count as `testing`'s layer.
+LAYERS = [
+    "version text encoding patching _torch",
+    "finding",
+    "errors",
+    "tensors files",
+    "gpu discovery batches",
+    "scan bus distributed",
+    "events",
+    "steps taps",
+    "recovery hookspec bundle analysis",
+    "hosting",
+    "drivers config",
+    "runtime",
+    "monitor",
+    "testing integrations plugin",
+    "cli",
+    "__main__",
+]
 
 
 @dataclass
@@ -108,6 +129,35 @@ MODULES = [
 OWN_NAMES = {(unit_of(m.name), n) for m in MODULES if m.name != PRIVATE_TORCH for n in defined(m)}
 
 
+def layer_of(name):
+    """The place in `LAYERS` of the module or package of the core that `name` is in."""
+    unit = name.split(".")[1]
+    return next((at for at, layer in enumerate(LAYERS) if unit in layer.split()), None)
+
+
+def the_core_imports_downwards(module):
+    """Names that `opwatch` and `opwatch.plugin` load on first use are theirs to import."""
+    if within(module.name, "opwatch") and module.name not in ("opwatch", "opwatch.plugin"):
+        own = ".".join(module.name.split(".")[:2])
+        for name in module.imports:
+            if within(name, "opwatch") and not within(name, own):
+                theirs = None if name == "opwatch" else layer_of(name)
+                if (len(LAYERS) - 3 if theirs is None else theirs) >= layer_of(module.name):
+                    yield name
+
+
+def no_file_writes_anothers_private_field(module):
+    own = set(defined(module))
+    for node in module.nodes if module.name != PRIVATE_TORCH else ():
+        match node:
+            case (
+                ast.Attribute(attr=name, ctx=ast.Store() | ast.Del())
+                | ast.Subscript(value=ast.Attribute(attr=name), ctx=ast.Store() | ast.Del())
+                | ast.Call(func=ast.Name("setattr"), args=[_, ast.Constant(str(name)), *_])
+            ) if is_private(name) and name not in own | TRAINERS_OWN:
+                yield name
+
+
 def the_core_knows_no_plugin(module):
     if within(module.name, "opwatch"):
         yield from (name for name in module.imports if within(name, "opwatch_plugins"))
@@ -163,6 +213,11 @@ def private_torch_stays_in_one_module(module):
 
 # Each rule, with code that breaks it.
 BREACHES = [
+    (the_core_imports_downwards, "opwatch.bus.a", "from opwatch.steps.step import Step"),
+    (the_core_imports_downwards, "opwatch.gpu.a", "if TYPE_CHECKING:\n import opwatch.runtime"),
+    (the_core_imports_downwards, "opwatch.taps.a", "from opwatch import Monitor"),
+    (no_file_writes_anothers_private_field, "opwatch.a", "step._undo = True"),
+    (no_file_writes_anothers_private_field, "opwatch.a", "step._seen[key] |= 1"),
     (the_core_knows_no_plugin, "opwatch.a", "def f():\n import opwatch_plugins.dump"),
     (the_core_knows_no_plugin, "opwatch.a", "import_module('opwatch_plugins.dump')"),
     (the_core_knows_no_plugin, "opwatch.a", "plugins['nan_check']"),
@@ -191,6 +246,15 @@ def test_the_source_keeps(rule):
 @pytest.mark.parametrize(("rule", "name", "source"), BREACHES)
 def test_a_breach_is_noticed(rule, name, source):
     assert len(list(rule(read(name, source)))) == 1
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    names = {module.name for module in MODULES}
+    graph = {
+        module.name: {n if n in names else n.rpartition(".")[0] for n in module.imports} & names
+        for module in MODULES
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(names)
 
 
 def test_every_plugin_package_loads_through_an_entry_point():

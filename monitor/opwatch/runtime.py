@@ -29,12 +29,12 @@ from opwatch.hosting.host import Host
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import Rollback
-from opwatch.steps.machine import Decision, Event, Machine, Outcome, State
+from opwatch.steps.machine import Decision, LoopEvent, Machine, Outcome, State
 from opwatch.steps.passes import Loss, Pass
 from opwatch.steps.recording import RootCall
 from opwatch.steps.retention import Retention
 from opwatch.steps.step import Step, StepMachine, StepRecord
-from opwatch.steps.summary import Summary
+from opwatch.steps.summary import StepSummary
 from opwatch.taps.taps import Taps
 from opwatch.taps.unmatched import Unmatched
 from opwatch.tensors.tree import tensors_in
@@ -50,7 +50,7 @@ class Forward(NamedTuple):
 
 
 class Runtime:
-    """A driver's `Loop`, and the machine's `Observer`. Those protocols explain its methods."""
+    """A driver's `Core`, and the machine's `Observer`. Those protocols explain its methods."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Runtime:
             self.host,
             self._new_listeners,
         )
-        self._summary = Summary()
+        self._summary = StepSummary()
         self._listening: list[Listener] = []
         self._warned: set[str] = set()
         # Of the step in progress.
@@ -180,7 +180,9 @@ class Runtime:
         is_new, step = fetched.is_new(training), self.machine.open_step
         if training and (is_new or step is None or not step.batches):
             repeated = is_new and fetched.is_repeat and self.machine.state is State.REWOUND
-            self.machine.send(Event.BATCH_REPEATED if repeated else Event.BATCH_CAME, fetched)
+            self.machine.send(
+                LoopEvent.BATCH_REPEATED if repeated else LoopEvent.BATCH_CAME, fetched
+            )
             if is_new:
                 self._summary.add_batch(fetched)
         if is_new:
@@ -193,7 +195,7 @@ class Runtime:
 
     def batch_left(self) -> None:
         self.machine.current.recording.release_graph()
-        self.machine.send(Event.BATCH_LEFT)
+        self.machine.send(LoopEvent.BATCH_LEFT)
 
     # Passes
 
@@ -206,7 +208,7 @@ class Runtime:
             return Forward(own, interrupted=machine.swap_pass(own))
         if machine.state is State.UPDATED:
             self._rollback.mark_update()
-        machine.send(Event.FORWARD_BEGAN)
+        machine.send(LoopEvent.FORWARD_BEGAN)
         self._rollback.extend()
         machine.current.work_on(self.current.batch, arguments)
         self._retention.trim(machine.current)
@@ -250,7 +252,7 @@ class Runtime:
 
     def backward_began(self, loss: Loss) -> None:
         self.current.training = True
-        self.machine.send(Event.BACKWARD_BEGAN)
+        self.machine.send(LoopEvent.BACKWARD_BEGAN)
         current = self.machine.current
         if not current.call_count:
             current.work_on(self.current.batch, None)
@@ -260,14 +262,14 @@ class Runtime:
             self._taps.on_loss(current.unscaled_loss)
 
     def backward_ended(self) -> None:
-        self.machine.send(Event.BACKWARD_ENDED)
+        self.machine.send(LoopEvent.BACKWARD_ENDED)
 
     def backward_failed(self) -> None:
         if self.machine.state is State.BACKWARD:
-            self.machine.send(Event.BACKWARD_FAILED)
+            self.machine.send(LoopEvent.BACKWARD_FAILED)
 
     def gradients_cleared(self) -> None:
-        self.machine.send(Event.GRADIENTS_CLEARED)
+        self.machine.send(LoopEvent.GRADIENTS_CLEARED)
 
     # Updates
 
@@ -282,7 +284,7 @@ class Runtime:
 
     def update_began(self, control: UpdateControl) -> bool:
         self.current.training = True
-        self.machine.send(Event.UPDATE_BEGAN, control.optimizer)
+        self.machine.send(LoopEvent.UPDATE_BEGAN, control.optimizer)
         self.events.muted.clear()  # a step that runs again has now got as far as the first time
         return self._decisions.ask(self._view, self._record, control)
 
@@ -291,25 +293,25 @@ class Runtime:
 
     def update_ended(self) -> None:
         outcome = self._decisions.finish(self._record)
-        self.machine.send(Event.UPDATE_ENDED, outcome)
+        self.machine.send(LoopEvent.UPDATE_ENDED, outcome)
         if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
             self._rollback.restore_model()
 
     def update_deferred(self) -> None:
         if self._is_updating:
             self._decisions.defer(self._record)
-            self.machine.send(Event.UPDATE_DEFERRED)
+            self.machine.send(LoopEvent.UPDATE_DEFERRED)
 
     def update_failed(self) -> None:
         self._decisions.forget()
         if self._is_updating:
-            self.machine.send(Event.UPDATE_FAILED)
+            self.machine.send(LoopEvent.UPDATE_FAILED)
 
     # Steps
 
-    def end_step(self, how: Event = Event.STEP_ENDED) -> None:
+    def end_step(self, how: LoopEvent = LoopEvent.STEP_ENDED) -> None:
         if (record := self.machine.step) is not None:
-            self.machine.send(Event.STEP_REWOUND if record.decision is Decision.REPLAY else how)
+            self.machine.send(LoopEvent.STEP_REWOUND if record.decision is Decision.REPLAY else how)
 
     def go_to(self, index: int) -> None:
         self.machine.renumber(index)
@@ -342,6 +344,7 @@ class Runtime:
             self.bus.locator.next_step()
             self._rollback.forget()
             self._summary.end()
+            del self._view, self._retention  # they would keep a discarded model alive
 
     def _conclude(self, record: StepRecord, split: bool) -> None:
         view, skipped = self._view, record.outcome is Outcome.SKIPPED

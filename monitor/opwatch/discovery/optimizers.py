@@ -21,10 +21,16 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
-def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside Accelerate's or Lightning's wrapper."""
-    inner = getattr(optimizer, "optimizer", None)
-    return unwrap_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
+def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
+    """Itself, or those inside it if it only passes steps on, as Accelerate's and Opacus' do."""
+    if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        return unwrapped(inner)
+    if _torch.has_step_wrapper(type(optimizer)):
+        return [optimizer]
+    values = vars(optimizer).values()
+    held = [item for each in values for item in (each if type(each) in (list, tuple) else [each])]
+    inside = [found for each in held if isinstance(each, Optimizer) for found in unwrapped(each)]
+    return list(dict.fromkeys(inside))
 
 
 def find_wrappers() -> list[Optimizer]:
@@ -41,7 +47,7 @@ class Optimizers:
     """Holds them weakly. With none given, one counts once it is used or holds a watched weight."""
 
     def __init__(self, given: Sequence[Optimizer], models: Models) -> None:
-        self.given = [unwrap_optimizer(optimizer) for optimizer in given]
+        self.given = [inner for optimizer in given for inner in unwrapped(optimizer)]
         #: How many have been found, even if they have been garbage-collected since.
         self.count = 0
         self._models = models
@@ -53,13 +59,15 @@ class Optimizers:
 
     def note(self, optimizer: Optimizer) -> None:
         """`optimizer` exists."""
-        if not self.given:
+        if not self.given and _torch.has_step_wrapper(type(optimizer)):
             self._candidates[optimizer] = None
             self._checked_generation = -1
 
     def use(self, optimizer: Optimizer) -> bool:
         """`optimizer` is being used. Say whether it is one of the run's."""
         if optimizer not in self._found:
+            if not _torch.has_step_wrapper(type(optimizer)):
+                return any([self.use(inner) for inner in unwrapped(optimizer)])  # noqa: C419
             if self.given and not _covers(self.given, optimizer):
                 return False
             self._adopt(optimizer)
@@ -92,9 +100,20 @@ class Optimizers:
     def outstanding(self, updated: list[Optimizer]) -> list[Optimizer]:
         """Those that may still step after the `updated` ones.
 
-        One whose weights have all been updated wraps another, or has been replaced by it.
+        One whose weights have all been updated wraps another, or has been replaced by it. One that
+        has never been used may be for a model that has not been called yet.
         """
-        return [each for each in self.found() if not (each in updated or _covers(updated, each))]
+        unused = [] if self._models.given else list(filter(_is_unused, self._candidates))
+        known = (*self.found(), *unused)
+        return [each for each in known if not (each in updated or _covers(updated, each))]
+
+    def may_gain_one(self) -> bool:
+        """Whether some weights have gradients, and no optimizer yet."""
+        if self.given:
+            return False
+        held = set(map(id, self.parameters()))
+        weights = self._models.parameters().values()
+        return any(p.grad is not None and id(p) not in held for p in weights)
 
     def find_owners(self, optimizer: Optimizer) -> None:
         self._models.adopt_owners(parameters_of(optimizer))
@@ -104,6 +123,12 @@ class Optimizers:
         self._candidates.pop(optimizer, None)
         self._found[optimizer] = None
         self.find_owners(optimizer)
+
+
+def _is_unused(optimizer: Optimizer) -> bool:
+    return not getattr(optimizer, "state", None) and all(
+        p.grad is None for p in parameters_of(optimizer)
+    )
 
 
 def _covers(optimizers: Iterable[Optimizer], other: Optimizer) -> bool:

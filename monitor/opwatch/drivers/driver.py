@@ -13,10 +13,10 @@ from opwatch import _torch
 from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.bus.calls import Arguments
 from opwatch.discovery.models import unwrap
-from opwatch.drivers.protocol import Loop
+from opwatch.drivers.protocol import Core
 from opwatch.errors import OpwatchError
 from opwatch.recovery.controls import ManualUpdate, UpdateControl
-from opwatch.steps.machine import Event, State
+from opwatch.steps.machine import LoopEvent, State
 from opwatch.steps.passes import Loss
 from opwatch.steps.step import StepRecord
 
@@ -26,8 +26,8 @@ _FIRST_STEPS = 3  # in which the loop is looked at more closely
 class Driver(ABC):
     """A step ends after its last optimizer. A subclass says where else, and on which batch."""
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self.machine = loop, loop.machine
+    def __init__(self, core: Core) -> None:
+        self.core, self.machine = core, core.machine
         self.had_backward = False
         self._with_gradient: Tensor | None = None  # some parameter, as of the last backward
         self._zeroed: set[int] = set()  # the ids of the optimizers zeroed since then
@@ -70,55 +70,55 @@ class Driver(ABC):
     def forward_began(self, module: nn.Module, arguments: Arguments) -> Any:
         self._inspect_callers()
         training = self.prepare_forward(module, arguments)
-        return self.loop.forward_began(module, arguments, training)
+        return self.core.forward_began(module, arguments, training)
 
     def forward_ended(self, token: Any, output: Any) -> None:
         """In a run that has never trained, each batch is a step, but its output is all there is."""
-        trains = _torch.builds_graph() or self.loop.optimizers.count or self.had_backward
-        self.loop.forward_ended(token, output, is_result=not trains)
+        trains = _torch.builds_graph() or self.core.optimizers.count or self.had_backward
+        self.core.forward_ended(token, output, is_result=not trains)
 
     def backward_began(self, loss: Loss) -> None:
         self.had_backward = True
         if not self.machine.current.call_count and self.machine.steps_ended < _FIRST_STEPS:
-            self.loop.optimizers.adopt_trainers_of(loss.roots)
+            self.core.optimizers.adopt_trainers_of(loss.roots)
         self.prepare_learning(is_backward=True)
         self.notice_cleared_gradients()
         self._zeroed.clear()
-        self.loop.backward_began(loss)
+        self.core.backward_began(loss)
 
     def backward_ended(self) -> None:
-        loop, step = self.loop, self.machine.step
+        core, step = self.core, self.machine.step
         if step is None or self.machine.state is not State.BACKWARD:
             return  # a hook has caught a plugin's error
-        loop.backward_ended()
+        core.backward_ended()
         if step.updates_in_backward:
-            loop.end_step()
+            core.end_step()
             return
-        if loop.optimizers.found():
+        if core.optimizers.found():
             self._with_gradient = self._parameter_with_gradient()
         else:
-            loop.update_began(ManualUpdate(loop.models))
-            loop.update_deferred()
+            core.update_began(ManualUpdate(core.models))
+            core.update_deferred()
 
     # Cleared gradients
 
     def gradients_zeroed(self, owner: Optimizer | nn.Module) -> None:
-        optimizers = self.loop.optimizers
+        optimizers = self.core.optimizers
         if isinstance(owner, Optimizer):
             whole = optimizers.use(owner) and len(optimizers.found()) == 1
         else:
-            whole = [unwrap(model) for model in self.loop.models.all()] == [unwrap(owner)]
+            whole = [unwrap(model) for model in self.core.models.all()] == [unwrap(owner)]
         if self._holds_unused_gradients():
             self._zeroed.add(id(owner))
             found = optimizers.found()
             if whole or (found and self._zeroed.issuperset(map(id, found))):
-                self.loop.gradients_cleared()
+                self.core.gradients_cleared()
 
     def notice_cleared_gradients(self) -> None:
         """Some loops set each `grad` to None instead of calling `zero_grad()`."""
         gone = self._with_gradient is not None and self._with_gradient.grad is None
         if gone and self._holds_unused_gradients() and self._parameter_with_gradient() is None:
-            self.loop.gradients_cleared()
+            self.core.gradients_cleared()
 
     def _holds_unused_gradients(self) -> bool:
         step = self.machine.step
@@ -126,33 +126,39 @@ class Driver(ABC):
         return between and step is not None and bool(step.passes) and not step.updated
 
     def _parameter_with_gradient(self) -> Tensor | None:
-        groups = (group for each in self.loop.optimizers.found() for group in each.param_groups)
+        groups = (group for each in self.core.optimizers.found() for group in each.param_groups)
         return next((p for group in groups for p in group["params"] if p.grad is not None), None)
 
     # Updates
 
     def optimizer_called(self, optimizer: Optimizer, has_closure: bool) -> bool:
         """Whether this call of `step()` is an update of the run."""
-        if not self.loop.optimizers.use(optimizer):
+        if not self.core.optimizers.use(optimizer):
             return False
         if not has_closure and self._only_makes_state(optimizer):
             return False
         step = self.machine.open_step
         if step is not None and optimizer in step.updated and not self.machine.busy:
-            self.loop.end_step(Event.STEP_SPLIT)
+            self.core.end_step(LoopEvent.STEP_SPLIT)
         return True
 
     def update_began(self, control: UpdateControl) -> bool:
         self.prepare_learning(is_backward=False)
-        return self.loop.update_began(control)
+        return self.core.update_began(control)
 
     def update_ended(self) -> None:
-        self.loop.update_ended()
+        self.core.update_ended()
         self._with_gradient = None
         step = self.machine.step
         assert step is not None
-        if not (step.updates_in_backward or self.loop.optimizers.outstanding(step.updated)):
-            self.loop.end_step()
+        if step.updates_in_backward:
+            return
+        optimizers, is_first = self.core.optimizers, not self.machine.steps_ended
+        more_may_come = optimizers.outstanding(step.updated) or (
+            is_first and optimizers.may_gain_one()
+        )
+        if not more_may_come:
+            self.core.end_step()
 
     def _only_makes_state(self, optimizer: Optimizer) -> bool:
         """Checkpointing creates an optimizer's state with a step of no length, from no pass."""
@@ -161,7 +167,7 @@ class Driver(ABC):
         return not worked and all(group.get("lr", 1) == 0 for group in optimizer.param_groups)
 
     def _inspect_callers(self) -> None:
-        models = self.loop.models
+        models = self.core.models
         frame: Any = sys._getframe(1)
         models.ran_compiled |= models.compiled
         while frame is not None and self.machine.steps_ended < _FIRST_STEPS:
@@ -169,8 +175,8 @@ class Driver(ABC):
             if frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining"):
                 raise OpwatchError("opwatch does not support torch.distributed.pipelining")
             frame = frame.f_back
-        if models.ran_compiled and self.loop.bus.calls.detailed:
-            self.loop.warn_once(
+        if models.ran_compiled and self.core.bus.calls.detailed:
+            self.core.warn_once(
                 "compiled_runs_eagerly",
                 "compiled code runs eagerly in the steps where a plugin needs its ops or modules",
             )

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from opwatch.batches.batch import Batch
 from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.drivers.driver import Driver
-from opwatch.drivers.protocol import Loop
+from opwatch.drivers.protocol import Core
 
 
 class Batches:
@@ -53,17 +53,17 @@ class LoaderBatches(Batches):
 
 
 class Feed:
-    def __init__(self, loop: Loop, driver: Callable[[], Driver]) -> None:
+    def __init__(self, core: Core, driver: Callable[[], Driver]) -> None:
         #: Some plugin decides how many batches there are.
         self.reshapes = False
-        self._loop, self._driver = loop, driver
+        self._core, self._driver = core, driver
         self._running: WeakKeyDictionary[Generator[Any], Stream] = WeakKeyDictionary()
         self._overwrites: bool | None = None  # whether the loop overwrites its batches
 
     def start(self, source: Iterable[Any], stream: Stream) -> Generator[Any]:
         with self._out_of_sight():
             batches = self._as_batches(iter(source), stream.training)
-            wrappers = self._loop.wrap_batches(batches, stream.training)
+            wrappers = self._core.wrap_batches(batches, stream.training)
         self.reshapes |= not all(getattr(each, "keeps_count", False) for each in wrappers)
         running = self._hand_over([batches, *wrappers], stream)
         self._running[running] = stream
@@ -92,14 +92,14 @@ class Feed:
                 running.close()
 
     def _as_batches(self, source: Iterator[Any], training: bool | None) -> Iterator[Batch]:
-        bus, end = self._loop.bus, object()
+        bus, end = self._core.bus, object()
         while True:
             is_ours = bus.calls.thread.suspended and bus.calls.on_training_thread()
             with bus.suspended.waiting() if is_ours else nullcontext():
                 data = next(source, end)
             if data is end:
                 return
-            batch = Batch(data, self._loop.layout)
+            batch = Batch(data, self._core.layout)
             batch.training = training
             yield batch
 
@@ -114,8 +114,8 @@ class Feed:
                     getattr(batches, "close", bool)()
 
     def _next(self, batches: Iterator[Batch], stream: Stream) -> FetchedBatch | None:
-        loop, driver = self._loop, self._driver()
-        by_loop = loop.is_watching and not loop.machine.busy
+        core, driver = self._core, self._driver()
+        by_loop = core.is_watching and not core.machine.busy
         with self._out_of_sight():
             if by_loop:
                 driver.batch_wanted(stream)
@@ -125,7 +125,7 @@ class Feed:
             if fetched is None:
                 stream.exhausted = stream.closed = True
             else:
-                loop.hand_over(fetched.batch)
+                core.hand_over(fetched.batch)
             driver.batch_fetched(stream, fetched, by_loop)
         return fetched
 
@@ -135,11 +135,11 @@ class Feed:
             return None
         batch.training = stream.training
         fetched = FetchedBatch(batch, stream, asked_at)
-        if self._loop.rewinds and stream.training is not False and not stream.only_evaluated:
+        if self._core.rewinds and stream.training is not False and not stream.only_evaluated:
             fetched.keep(clone=self._overwrites is not False)
         return fetched
 
     def _out_of_sight(self) -> AbstractContextManager[None]:
         """Other threads are out of it anyway."""
-        bus = self._loop.bus
+        bus = self._core.bus
         return bus.suspended() if bus.calls.on_training_thread() else nullcontext()

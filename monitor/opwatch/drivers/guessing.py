@@ -19,15 +19,15 @@ from opwatch.drivers.driver import Driver
 from opwatch.drivers.dropping import DropGuess
 from opwatch.drivers.evaluation import EvaluationGuess, holds_any
 from opwatch.drivers.pairing import MAX_WAITING, Pairing
-from opwatch.drivers.protocol import Loop
-from opwatch.steps.machine import Decision, Event, State
+from opwatch.drivers.protocol import Core
+from opwatch.steps.machine import Decision, LoopEvent, State
 from opwatch.steps.step import StepRecord
 from opwatch.tensors.tree import tensors_in
 
 
 class GuessingDriver(Driver):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         self._pairing = Pairing(self._warn_of_pairing)
         self._evaluation, self._drops = EvaluationGuess(), DropGuess()
         self._fetched: FetchedBatch | None = None  # the current one
@@ -47,22 +47,22 @@ class GuessingDriver(Driver):
         if step.batches and step.batches[-1].stream is stream:
             is_done = self._ends_with_its_batch(step) and not stream.waiting
             if is_done or step.decision is Decision.REPLAY:
-                self.loop.end_step()
+                self.core.end_step()
 
     def batch_fetched(self, stream: Stream, fetched: FetchedBatch | None, by_loop: bool) -> None:
-        loop, step = self.loop, self.machine.step
+        core, step = self.core, self.machine.step
         if fetched is not None:
             self._pairing.add(fetched, stream)
         if not by_loop:
             return
         if fetched is None:
             if not stream.waiting and stream.had_backward and step and step.updated:
-                loop.end_step()
-        elif self._calls_hidden or not (loop.models.in_use or loop.models.all()):
+                core.end_step()
+        elif self._calls_hidden or not (core.models.in_use or core.models.all()):
             self._use(self._pairing.take_unused(stream), training=stream.training is not False)
         else:
             self._use_unused(stream, keep=MAX_WAITING if stream.used else MAX_WAITING // 8)
-            loop.expect_hidden_forward()
+            core.expect_hidden_forward()
 
     def _use_unused(self, stream: Stream, keep: int) -> None:
         """Batches that no model is called for still become current, in their order."""
@@ -82,10 +82,10 @@ class GuessingDriver(Driver):
         self._evaluation.called(module, fetched, is_evaluation)
         step = self.machine.open_step
         if step is not None and not is_evaluation:
-            if fetched is None and step.passes and not self.loop.optimizers.found():
-                self.loop.end_step()  # with neither batches nor an optimizer, each pass is a step
+            if fetched is None and step.passes and not self.core.optimizers.found():
+                self.core.end_step()  # with neither batches nor an optimizer, each pass is a step
             elif self._begins_iteration(step, module, arguments):
-                self.loop.end_step(Event.STEP_SPLIT)
+                self.core.end_step(LoopEvent.STEP_SPLIT)
         self._use(fetched, training=not is_evaluation)
         self._built_graph |= not is_evaluation and _torch.builds_graph()
         return not is_evaluation
@@ -100,20 +100,20 @@ class GuessingDriver(Driver):
         for last in step.batches[-1:] if step else ():
             if not last.had_backward:
                 self._evaluation.trained_on(last)
-                self.loop.labels.check(last, trains=True)
+                self.core.labels.check(last, trains=True)
             self._pairing.had_backward(last)
         if is_backward:
             self._drops.given_up = False
             self._evaluation.at_backward()
 
     def _use_without_call(self) -> None:
-        loop, step, fetched = self.loop, self.machine.step, self._fetched
+        core, step, fetched = self.core, self.machine.step, self._fetched
         is_first_work = not (step and (step.passes or step.updated))
         if fetched is None or fetched.evaluation or (fetched.had_backward and is_first_work):
             fetched = self._pairing.for_call(None, None, evaluation=False)
         if fetched is not None and not fetched.callers:
             self._calls_hidden = True
-            loop.models.ran_compiled |= loop.models.in_use and not loop.bus.calls.detailed
+            core.models.ran_compiled |= core.models.in_use and not core.bus.calls.detailed
         self._use(fetched, training=True)
 
     def _use(self, fetched: FetchedBatch | None, training: bool) -> None:
@@ -123,7 +123,7 @@ class GuessingDriver(Driver):
         step = self.machine.open_step
         joins_late = training and fetched is not None and not (is_new or (step and step.batches))
         self._fetched = fetched
-        self.loop.batch_came(fetched, training)
+        self.core.batch_came(fetched, training)
         if joins_late:
             self._irregular_step = self.machine.index
 
@@ -144,16 +144,16 @@ class GuessingDriver(Driver):
 
     def _trains(self) -> bool:
         """Whether the run is known to train, so that a batch without a backward is evaluation."""
-        return self.had_backward or bool(self.loop.optimizers.found())
+        return self.had_backward or bool(self.core.optimizers.found())
 
     def _trained(self) -> Sequence[Sequence[Tensor]]:
-        found = self.loop.optimizers.found()
+        found = self.core.optimizers.found()
         return [parameters_of(each) for each in found] or [list(self._updated_by_hand)]
 
     def backward_ended(self) -> None:
         super().backward_ended()
-        if not self.loop.optimizers.found():
-            for parameter in self.loop.models.parameters().values():
+        if not self.core.optimizers.found():
+            for parameter in self.core.models.parameters().values():
                 if parameter.grad is not None:
                     self._updated_by_hand[parameter] = None
 
@@ -167,18 +167,18 @@ class GuessingDriver(Driver):
         self.notice_cleared_gradients()
         last = step.batches[-1] if step.batches else None
         if step.updated or self._ends_with_its_batch(step):
-            self.loop.end_step()
+            self.core.end_step()
         elif last is not None and not last.had_backward:
             # It was an evaluation with gradients on, or the loop gave up on it.
             if last.stream is not None and last.stream.had_backward:
                 self._irregular_step = step.index
-            self.loop.batch_left()
+            self.core.batch_left()
         elif _is_all_dropped(step) and self._drops.ends_step(step.passes[-1]):
-            self.loop.end_step(Event.STEP_DROPPED)
+            self.core.end_step(LoopEvent.STEP_DROPPED)
 
     def _ends_with_its_batch(self, step: StepRecord) -> bool:
         """Without an optimizer each batch is a step, except evaluation in a run that trains."""
-        return not self.loop.optimizers.found() and (bool(step.passes) or not self.had_backward)
+        return not self.core.optimizers.found() and (bool(step.passes) or not self.had_backward)
 
     def _is_done(self, step: StepRecord) -> bool:
         return bool(step.updated or (step.passes and self._ends_with_its_batch(step)))
@@ -190,7 +190,7 @@ class GuessingDriver(Driver):
         """
         if not step.updated or self._built_graph or not _torch.builds_graph():
             return False
-        outstanding = self.loop.optimizers.outstanding(step.updated)
+        outstanding = self.core.optimizers.outstanding(step.updated)
         return (
             all(each in self._sometimes_idle for each in outstanding)
             and holds_any(module, (p for each in step.updated for p in parameters_of(each)))
@@ -210,16 +210,16 @@ class GuessingDriver(Driver):
     def step_over(self, step: StepRecord) -> None:
         if step.updated:
             self._drops.updated()
-            self._sometimes_idle.update(self.loop.optimizers.outstanding(step.updated))
+            self._sometimes_idle.update(self.core.optimizers.outstanding(step.updated))
 
     def finish(self) -> None:
         for stream in self._pairing.streams:
             self._use_unused(stream, keep=0)
         if (step := self.machine.step) is None:
             return
-        by_hand = not self.loop.optimizers.count and self._ends_with_its_batch(step)
+        by_hand = not self.core.optimizers.count and self._ends_with_its_batch(step)
         if step.updated or by_hand or self.machine.state is State.ABANDONED:
-            self.loop.end_step()
+            self.core.end_step()
 
     # Running a step again
 
@@ -235,7 +235,7 @@ class GuessingDriver(Driver):
         )
 
     def _warn_of_pairing(self) -> None:
-        self.loop.warn_once(
+        self.core.warn_once(
             "uncertain_batch",
             "cannot tell which batch the model works on: the loop passes over batches or draws on "
             "several loaders. Sample ids are withheld while that lasts",

@@ -20,7 +20,7 @@ from opwatch import _torch, patching
 from opwatch.bus.calls import Arguments
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed, LoaderBatches
-from opwatch.drivers.protocol import Loop
+from opwatch.drivers.protocol import Core
 from opwatch.drivers.updates import Updates
 from opwatch.steps.passes import Loss
 
@@ -29,11 +29,11 @@ class Patches:
     """All are put back when `undo` closes, but for one that someone else has patched again."""
 
     def __init__(
-        self, loop: Loop, driver: Callable[[], Driver], feed: Feed, undo: ExitStack
+        self, core: Core, driver: Callable[[], Driver], feed: Feed, undo: ExitStack
     ) -> None:
-        self._loop, self._driver, self._feed, self._undo = loop, driver, feed, undo
-        self._suspended = loop.bus.suspended
-        self._updates = Updates(loop, driver, undo)
+        self._core, self._driver, self._feed, self._undo = core, driver, feed, undo
+        self._suspended = core.bus.suspended
+        self._updates = Updates(core, driver, undo)
         self._watches_loaders = False
         self._unscaled = WeakIdKeyDictionary()  # what GradScaler returned -> the loss and the scale
         # If it has scaled anything since the last backward: the scale, and the first node after.
@@ -41,7 +41,7 @@ class Patches:
 
     def install(self) -> None:
         self._discover()
-        call = self._loop.bus.calls.replacement(nn.Module.__call__, self)
+        call = self._core.bus.calls.replacement(nn.Module.__call__, self)
         self._undo.callback(patching.replace(nn.Module, "__call__", call))
         self._undo.enter_context(register_optimizer_step_pre_hook(self._updates.intercept))
         for patch in PATCHES:
@@ -61,7 +61,7 @@ class Patches:
 
         @functools.wraps(original, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if self._loop.is_watching:
+            if self._core.is_watching:
                 return handler(self, original, *args, **kwargs)
             return original(*args, **kwargs)
 
@@ -70,7 +70,7 @@ class Patches:
     # Models and optimizers
 
     def _discover(self) -> None:
-        models, optimizers = self._loop.models, self._loop.optimizers
+        models, optimizers = self._core.models, self._core.optimizers
         if not (models.given and optimizers.given):
             gc.collect()  # a model that is already garbage is not the run's
             for each in gc.get_objects():
@@ -95,14 +95,14 @@ class Patches:
 
     def _build_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **k: Any) -> None:
         original(optimizer, *a, **k)
-        self._loop.optimizers.note(optimizer)
+        self._core.optimizers.note(optimizer)
 
     # Forward
 
     def forward_began(self, module: nn.Module, arguments: Arguments) -> Any:
-        if not self._loop.is_watching or self._loop.machine.busy:
+        if not self._core.is_watching or self._core.machine.busy:
             return None
-        with self._loop.bus.collector.catching_up(), self._suspended():
+        with self._core.bus.collector.catching_up(), self._suspended():
             return self._driver().forward_began(module, arguments)
 
     def forward_ended(self, token: Any, output: Any) -> None:
@@ -111,7 +111,7 @@ class Patches:
 
     def forward_failed(self, token: Any, error: BaseException) -> None:
         with self._suspended():
-            self._loop.forward_failed(token, error)
+            self._core.forward_failed(token, error)
 
     def _trace(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A trace would record the plugins' work, and they would take its runs for training."""
@@ -120,14 +120,14 @@ class Patches:
 
     def _iterate(self, original: Any, loader: Any) -> Any:
         batches = original(loader)
-        inside_model = self._loop.bus.calls.thread.passing
+        inside_model = self._core.bus.calls.thread.passing
         return batches if inside_model else LoaderBatches(self._feed, batches, None)
 
     # Backward
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        loop, locator = self._loop, self._loop.bus.locator
-        if loop.machine.busy or locator.in_backward:  # a reentrant checkpoint's, say
+        core, locator = self._core, self._core.bus.locator
+        if core.machine.busy or locator.in_backward:  # a reentrant checkpoint's, say
             return original(tensors, *args, **kwargs)
         if not isinstance(tensors, Tensor | list | tuple | torch.autograd.graph.GradientEdge):
             tensors = tuple(tensors)
@@ -138,14 +138,14 @@ class Patches:
             value = original(tensors, *args, **kwargs)
         except BaseException:
             with self._suspended():
-                loop.backward_failed()
+                core.backward_failed()
                 self._driver().update_given_up()
             raise
         finally:
             locator.in_backward = False
         with self._suspended():
             self._driver().backward_ended()
-            if loop.rewinds:
+            if core.rewinds:
                 self._updates.watch_wrappers()
         return value
 

@@ -15,12 +15,12 @@ from opwatch.bus.dispatch import Bus
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.recovery.controls import UpdateControl
-from opwatch.steps.machine import Event
+from opwatch.steps.machine import LoopEvent
 from opwatch.steps.passes import Loss
 from opwatch.steps.step import StepMachine
 
 
-class Loop(Protocol):
+class Core(Protocol):
     """The runtime, as a driver sees it. A driver reads the machine, and sends it nothing itself."""
 
     machine: StepMachine
@@ -94,7 +94,7 @@ class Loop(Protocol):
 
     # Steps
 
-    def end_step(self, how: Event = Event.STEP_ENDED) -> None:
+    def end_step(self, how: LoopEvent = LoopEvent.STEP_ENDED) -> None:
         """Does nothing between steps."""
 
     def go_to(self, index: int) -> None:

@@ -10,16 +10,16 @@ from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.bus.calls import Arguments
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.evaluation import holds_any
-from opwatch.drivers.protocol import Loop
-from opwatch.steps.machine import Event, State
+from opwatch.drivers.protocol import Core
+from opwatch.steps.machine import LoopEvent, State
 from opwatch.steps.step import StepRecord
 
 
 class TrainerDriver(Driver):
     """Outside a training batch no call trains, not even one in training mode."""
 
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop)
+    def __init__(self, core: Core) -> None:
+        super().__init__(core)
         self._training: FetchedBatch | None = None
         self._evaluation: FetchedBatch | None = None
 
@@ -31,7 +31,7 @@ class TrainerDriver(Driver):
         self._evaluation = None
         record = self.machine.open_step
         if record is not None and record.batches and not record.batches[-1].had_backward:
-            self.loop.batch_left()
+            self.core.batch_left()
         self._training = self._hand_over(batch, training=True)
 
     def training_ended(self) -> None:
@@ -47,32 +47,32 @@ class TrainerDriver(Driver):
         """The trainer has counted `step` updates, so every earlier step is over."""
         record = self.machine.step
         if record is not None and record.index < step:
-            self.loop.end_step(Event.STEP_ENDED if record.updated else Event.STEP_DROPPED)
+            self.core.end_step(LoopEvent.STEP_ENDED if record.updated else LoopEvent.STEP_DROPPED)
         if self.machine.index < step:
-            self.loop.go_to(step)
+            self.core.go_to(step)
 
     def _hand_over(self, batch: Batch, training: bool) -> FetchedBatch:
         batch.training = training
-        self.loop.hand_over(batch)
+        self.core.hand_over(batch)
         fetched = FetchedBatch(batch, None)
-        self.loop.batch_came(fetched, training)
+        self.core.batch_came(fetched, training)
         return fetched
 
     # PyTorch's calls
 
     def prepare_forward(self, module: nn.Module, arguments: Arguments) -> bool:
         if self._training is None or self._evaluation is not None:
-            self.loop.batch_came(self._evaluation, training=False)
+            self.core.batch_came(self._evaluation, training=False)
             return False
         # The trained model itself, in eval() mode and without gradients, is making a preview.
         at_work = _torch.builds_graph() or module.training
-        training = at_work or not holds_any(module, self.loop.optimizers.parameters())
-        self.loop.batch_came(self._training if training else None, training)
+        training = at_work or not holds_any(module, self.core.optimizers.parameters())
+        self.core.batch_came(self._training if training else None, training)
         return training
 
     def prepare_learning(self, is_backward: bool) -> None:
         if self._training is not None and self.machine.state is not State.BACKWARD:
-            self.loop.batch_came(self._training, training=True)
+            self.core.batch_came(self._training, training=True)
             self._training.had_backward = True
 
     def batch_wanted(self, stream: Stream) -> None:
@@ -95,4 +95,4 @@ class TrainerDriver(Driver):
     def finish(self) -> None:
         step = self.machine.step
         if step is not None and (step.updated or self.machine.state is State.ABANDONED):
-            self.loop.end_step()
+            self.core.end_step()

@@ -11,9 +11,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from opwatch import _torch, patching
-from opwatch.discovery.optimizers import find_wrappers, unwrap_optimizer
+from opwatch.discovery.optimizers import find_wrappers, unwrapped
 from opwatch.drivers.driver import Driver
-from opwatch.drivers.protocol import Loop
+from opwatch.drivers.protocol import Core
 from opwatch.recovery.controls import OptimizerUpdate, save_wrapper
 from opwatch.steps.machine import Decision
 
@@ -30,9 +30,9 @@ class _Withheld(BaseException):
 class Updates:
     """The optimizer's own code is compiled as it would be. Ours between it never is."""
 
-    def __init__(self, loop: Loop, driver: Callable[[], Driver], undo: ExitStack) -> None:
-        self._loop, self._driver, self._undo = loop, driver, undo
-        self._suspended, self._locator = loop.bus.suspended, loop.bus.locator
+    def __init__(self, core: Core, driver: Callable[[], Driver], undo: ExitStack) -> None:
+        self._core, self._driver, self._undo = core, driver, undo
+        self._suspended, self._locator = core.bus.suspended, core.bus.locator
         self._kinds: set[type] = set()
         self._cells: set[int] = set()
         self._in_step = False  # a wrapper's or a subclass's step calls another
@@ -49,7 +49,7 @@ class Updates:
         self._kinds.add(type(optimizer))
         cells = _torch.step_cells(type(optimizer))
         if not cells:
-            self._loop.warn_once(
+            self._core.warn_once(
                 "optimizer_unwatched",
                 f"the updates of {type(optimizer).__name__} cannot be followed, since something "
                 "has replaced its step(). No plugin is asked before them",
@@ -99,13 +99,13 @@ class Updates:
 
     @_torch.never_compiled
     def _open(self, optimizer: Optimizer, has_closure: bool) -> OptimizerUpdate | None:
-        if self._in_step or not self._loop.is_watching:
+        if self._in_step or not self._core.is_watching:
             return None
         with self._suspended():
             if not self._driver().optimizer_called(optimizer, has_closure):
                 return None
             control = OptimizerUpdate(optimizer)
-            if has_closure and self._loop.rewinds:
+            if has_closure and self._core.rewinds:
                 control.save_for_closure()
             if self._undo_wrapper is not None:
                 control.on_undo(self._undo_wrapper)
@@ -117,7 +117,7 @@ class Updates:
     def _defer(self) -> None:
         self._locator.updating = False
         with self._suspended():
-            self._loop.update_deferred()
+            self._core.update_deferred()
 
     @_torch.never_compiled
     def _begin(self, control: OptimizerUpdate, result: Any) -> None:
@@ -131,12 +131,12 @@ class Updates:
     @_torch.never_compiled
     def _is_held_in_vain(self) -> bool:
         with self._suspended():
-            return self._loop.update_queued()
+            return self._core.update_queued()
 
     @_torch.never_compiled
     def _end(self, result: Any) -> None:
         self._in_step = self._locator.updating = False
-        step = self._loop.machine.step
+        step = self._core.machine.step
         if step is None or step.updating is None:  # the optimizer never called its closure
             return
         withheld = step.decision is not Decision.APPLY
@@ -149,7 +149,7 @@ class Updates:
     def _fail(self) -> None:
         self._in_step = self._locator.updating = False
         with self._suspended():
-            self._loop.update_failed()
+            self._core.update_failed()
             self._driver().update_given_up()
 
     # GradScaler
@@ -165,7 +165,8 @@ class Updates:
         finally:
             self._undo_wrapper = outer
         if self._count == before and scaler.is_enabled() and not self._in_step:
-            self._refused(unwrap_optimizer(optimizer))
+            for inner in unwrapped(optimizer):
+                self._refused(inner)
         return result
 
     def _refused(self, optimizer: Optimizer) -> None:
@@ -180,7 +181,7 @@ class Updates:
 
     def watch_wrappers(self) -> None:
         """So that what they do after the inner step is left out with it."""
-        count = self._loop.optimizers.count
+        count = self._core.optimizers.count
         if count != self._optimizers_searched and self._searches < _MAX_SEARCHES:
             self._optimizers_searched, self._searches = count, self._searches + 1
             for wrapper in (each for each in find_wrappers() if id(each) not in self._wrappers):
@@ -204,7 +205,7 @@ class Updates:
     @_torch.never_compiled
     def _enter_wrapper(self, wrapper: Optimizer) -> bool:
         """Whether it is the outermost."""
-        if self._undo_wrapper is not None or self._in_step or not self._loop.is_watching:
+        if self._undo_wrapper is not None or self._in_step or not self._core.is_watching:
             return False
         with self._suspended():
             self._undo_wrapper = save_wrapper(wrapper)

@@ -56,8 +56,12 @@ class Step(BaseModel):
     event: Literal["step"]
     level: Literal["info"]
     duration_s: float = Field(description="The step's length in seconds.")
+    data_wait_s: float | None = Field(
+        description="Seconds spent fetching the step's batches, if that was seen."
+    )
     loss: float | None = Field(
-        description="The sum of what this rank passed to `backward()`, without GradScaler's scale."
+        description="The sum of what this rank passed to `backward()`, without GradScaler's scale. "
+        "Passes that failed, or whose gradients were cleared before the update, are left out."
     )
     skipped: bool = Field(description="Whether the update was withheld.")
 
@@ -151,6 +155,24 @@ class CompiledRunsEagerly(WarningEvent):
     """A plugin first makes [compiled code](selectors.md#compiled-models) run eagerly."""
 
     event: Literal["compiled_runs_eagerly"]
+
+
+class RequestIgnored(WarningEvent):
+    """A plugin asked to skip a step whose update had been applied."""
+
+    event: Literal["request_ignored"]
+
+
+class StateNotRestored(WarningEvent):
+    """A step is [skipped](monitor.md#skips), but some state cannot be put back."""
+
+    event: Literal["state_not_restored"]
+
+
+class OptimizerUnwatched(WarningEvent):
+    """Something has replaced an optimizer's `step()`, so that its updates cannot be followed."""
+
+    event: Literal["optimizer_unwatched"]
 
 
 class StateUnused(WarningEvent):

@@ -146,7 +146,9 @@ class Context:
 
         With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
         """
-        tap = Tap(self._guard, self._parse(selector), fn, self._guarded(when), ragged)
+        tap = Tap(
+            self._guard, self._parse(selector), fn, self._guarded(when), ragged, observes=True
+        )
         self._host.request(self.name, lambda old: replace(old, watches=(*old.watches, tap)))
 
     def transform(

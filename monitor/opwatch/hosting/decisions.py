@@ -12,7 +12,7 @@ from opwatch.hosting.host import Host
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
 from opwatch.steps.decision import Checks, Decide, Flag, is_on_gpu
-from opwatch.steps.machine import WITHHELD_AS, Decision, Event, Outcome, State
+from opwatch.steps.machine import WITHHELD_AS, Decision, LoopEvent, Outcome, State
 from opwatch.steps.step import Step, StepMachine, StepRecord
 from opwatch.taps.taps import Taps
 
@@ -125,7 +125,7 @@ class Decisions:
             if self._control is not None:
                 self._control.undo()
             self.forget()
-            self._machine.send(Event.PLUGIN_RAISED)
+            self._machine.send(LoopEvent.PLUGIN_RAISED)
             raise
 
     # The plugins' side

@@ -1,6 +1,6 @@
 """The states of a training step, and the table of what moves it between them.
 
-A driver says what the loop did, as an `Event`. `TRANSITIONS` gives the next `State` and what
+A driver says what the loop did, as an `LoopEvent`. `TRANSITIONS` gives the next `State` and what
 changes in the step's `Record`. The machine makes no guess: a step ends when a driver says so.
 It knows nothing of PyTorch, so batches, passes and optimizers are only objects to keep.
 """
@@ -30,7 +30,7 @@ class State(Enum):
     REWOUND = "rewound"  # the loop is about to get the last step's batches again
 
 
-class Event(Enum):
+class LoopEvent(Enum):
     BATCH_CAME = "batch came"
     BATCH_REPEATED = "batch repeated"
     BATCH_LEFT = "batch left without backward"
@@ -148,7 +148,7 @@ class Machine(Generic[B, P]):
         """Whether a backward or an update is running. What it calls is a part of it."""
         return self.state in (State.BACKWARD, State.UPDATING, State.UPDATING_IN_BACKWARD)
 
-    def send(self, event: Event, subject: Any = None) -> None:
+    def send(self, event: LoopEvent, subject: Any = None) -> None:
         """`subject` is the event's batch or optimizer, or the outcome of an update that ended."""
         transition = TRANSITIONS.get((self.state, event))
         if transition is None:
@@ -209,7 +209,9 @@ class Machine(Generic[B, P]):
 
     def _fail_pass(self, _: Any) -> None:
         """Its forward may have changed buffers, so it is not forgotten."""
-        self._open.without_backward.append(self._open.passes.pop())
+        step = self._open
+        if len(step.passes) > step.passes_updated:  # else updates inside it have used it
+            step.without_backward.append(step.passes.pop())
         self._next_pass()
 
     def _drop_passes(self, _: Any) -> None:
@@ -284,68 +286,77 @@ class Transition(NamedTuple):
     passes_on: bool = False
 
 
-_WORK = (Event.BATCH_CAME, Event.FORWARD_BEGAN, Event.BACKWARD_BEGAN, Event.UPDATE_BEGAN)
+WORK = (
+    LoopEvent.BATCH_CAME,
+    LoopEvent.FORWARD_BEGAN,
+    LoopEvent.BACKWARD_BEGAN,
+    LoopEvent.UPDATE_BEGAN,
+)
 _OPEN = (State.FORWARD, State.READY, State.UPDATED)
-_ROWS: list[tuple[tuple[State, ...], tuple[Event, ...], Transition]] = [
+_ROWS: list[tuple[tuple[State, ...], tuple[LoopEvent, ...], Transition]] = [
     # Any work begins a step.
-    ((State.IDLE,), _WORK, Transition(State.FORWARD, Machine._begin, passes_on=True)),
-    (_OPEN, (Event.BATCH_CAME,), Transition(State.FORWARD, Machine._add_batch)),
-    (_OPEN, (Event.FORWARD_BEGAN,), Transition(State.FORWARD)),
-    ((State.FORWARD,), (Event.BATCH_LEFT,), Transition(State.FORWARD, Machine._leave_batch)),
+    ((State.IDLE,), WORK, Transition(State.FORWARD, Machine._begin, passes_on=True)),
+    (_OPEN, (LoopEvent.BATCH_CAME,), Transition(State.FORWARD, Machine._add_batch)),
+    (_OPEN, (LoopEvent.FORWARD_BEGAN,), Transition(State.FORWARD)),
+    ((State.FORWARD,), (LoopEvent.BATCH_LEFT,), Transition(State.FORWARD, Machine._leave_batch)),
     # Backward
-    (_OPEN, (Event.BACKWARD_BEGAN,), Transition(State.BACKWARD, Machine._add_pass)),
-    ((State.BACKWARD,), (Event.BACKWARD_ENDED,), Transition(State.READY, Machine._next_pass)),
-    ((State.BACKWARD,), (Event.BACKWARD_FAILED,), Transition(State.FORWARD, Machine._fail_pass)),
+    (_OPEN, (LoopEvent.BACKWARD_BEGAN,), Transition(State.BACKWARD, Machine._add_pass)),
+    ((State.BACKWARD,), (LoopEvent.BACKWARD_ENDED,), Transition(State.READY, Machine._next_pass)),
+    (
+        (State.BACKWARD,),
+        (LoopEvent.BACKWARD_FAILED,),
+        Transition(State.FORWARD, Machine._fail_pass),
+    ),
     (
         (State.FORWARD, State.READY),
-        (Event.GRADIENTS_CLEARED,),
+        (LoopEvent.GRADIENTS_CLEARED,),
         Transition(State.FORWARD, Machine._drop_passes),
     ),
     # Updates
-    (_OPEN, (Event.UPDATE_BEGAN,), Transition(State.UPDATING, Machine._begin_update)),
-    ((State.UPDATING,), (Event.UPDATE_ENDED,), Transition(State.UPDATED, Machine._end_update)),
+    (_OPEN, (LoopEvent.UPDATE_BEGAN,), Transition(State.UPDATING, Machine._begin_update)),
+    ((State.UPDATING,), (LoopEvent.UPDATE_ENDED,), Transition(State.UPDATED, Machine._end_update)),
     (
         (State.UPDATING,),
-        (Event.UPDATE_DEFERRED, Event.UPDATE_FAILED),
+        (LoopEvent.UPDATE_DEFERRED, LoopEvent.UPDATE_FAILED),
         Transition(State.READY, Machine._leave_update),
     ),
     (
         (State.BACKWARD,),
-        (Event.UPDATE_BEGAN,),
+        (LoopEvent.UPDATE_BEGAN,),
         Transition(State.UPDATING_IN_BACKWARD, Machine._begin_update_in_backward),
     ),
     (
         (State.UPDATING_IN_BACKWARD,),
-        (Event.UPDATE_ENDED,),
+        (LoopEvent.UPDATE_ENDED,),
         Transition(State.BACKWARD, Machine._end_update),
     ),
     (
         (State.UPDATING_IN_BACKWARD,),
-        (Event.UPDATE_DEFERRED, Event.UPDATE_FAILED),
+        (LoopEvent.UPDATE_DEFERRED, LoopEvent.UPDATE_FAILED),
         Transition(State.BACKWARD, Machine._leave_update),
     ),
     # A plugin's error
     (
         (State.UPDATING, State.UPDATING_IN_BACKWARD),
-        (Event.PLUGIN_RAISED,),
+        (LoopEvent.PLUGIN_RAISED,),
         Transition(State.ABANDONED, Machine._abandon),
     ),
-    ((State.ABANDONED,), _WORK, Transition(State.IDLE, Machine._end, passes_on=True)),
+    ((State.ABANDONED,), WORK, Transition(State.IDLE, Machine._end, passes_on=True)),
     # The end
-    ((*_OPEN, State.ABANDONED), (Event.STEP_ENDED,), Transition(State.IDLE, Machine._end)),
-    ((*_OPEN, State.ABANDONED), (Event.STEP_DROPPED,), Transition(State.IDLE, Machine._drop)),
-    ((State.UPDATED,), (Event.STEP_SPLIT,), Transition(State.IDLE, Machine._end)),
-    ((State.FORWARD,), (Event.STEP_SPLIT,), Transition(State.FORWARD, Machine._split)),
-    ((State.READY,), (Event.STEP_SPLIT,), Transition(State.READY, Machine._split)),
+    ((*_OPEN, State.ABANDONED), (LoopEvent.STEP_ENDED,), Transition(State.IDLE, Machine._end)),
+    ((*_OPEN, State.ABANDONED), (LoopEvent.STEP_DROPPED,), Transition(State.IDLE, Machine._drop)),
+    ((State.UPDATED,), (LoopEvent.STEP_SPLIT,), Transition(State.IDLE, Machine._end)),
+    ((State.FORWARD,), (LoopEvent.STEP_SPLIT,), Transition(State.FORWARD, Machine._split)),
+    ((State.READY,), (LoopEvent.STEP_SPLIT,), Transition(State.READY, Machine._split)),
     # Running a step again
-    (_OPEN, (Event.STEP_REWOUND,), Transition(State.REWOUND, Machine._rewind)),
+    (_OPEN, (LoopEvent.STEP_REWOUND,), Transition(State.REWOUND, Machine._rewind)),
     (
         (State.REWOUND,),
-        (Event.BATCH_REPEATED,),
+        (LoopEvent.BATCH_REPEATED,),
         Transition(State.FORWARD, Machine._begin_again, passes_on=True),
     ),
-    ((State.FORWARD,), (Event.BATCH_REPEATED,), Transition(State.FORWARD, Machine._add_batch)),
-    ((State.REWOUND,), _WORK, Transition(State.IDLE, Machine._miss_replay, passes_on=True)),
+    ((State.FORWARD,), (LoopEvent.BATCH_REPEATED,), Transition(State.FORWARD, Machine._add_batch)),
+    ((State.REWOUND,), WORK, Transition(State.IDLE, Machine._miss_replay, passes_on=True)),
 ]
 TRANSITIONS = {
     (state, event): transition

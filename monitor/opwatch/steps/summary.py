@@ -9,7 +9,7 @@ from opwatch.batches.stream import FetchedBatch
 from opwatch.steps.step import Step
 
 
-class Summary:
+class StepSummary:
     """A step's time includes fetching its first batch, unless that overlapped the last step."""
 
     def __init__(self) -> None:

@@ -42,9 +42,11 @@ class Tap:
     function: Callable[[Selected], Any]
     when: Callable[[int], bool] | None
     ragged: bool = False
+    observes: bool = False
     fired: bool = False
     reported: bool = False
     missed: bool = False  # it was due in a step that gave it nothing
+    lacking: str | None = None  # why a value did not have the part that earlier ones had
 
     @property
     def plugin(self) -> str:
@@ -80,8 +82,10 @@ def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
             if any(sign in tap.selector.glob for sign in "*?["):
                 return key, None  # other modules that the glob covers may have it
             has = f"it has {', '.join(items)}" if items else f"it is a {type(value).__name__}"
-            raise ConfigError(
-                f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
-            )
+            problem = f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
+            if not (tap.observes and tap.fired):
+                raise ConfigError(problem)
+            tap.lacking = problem
+            return key, None
         key, value = dotted(key, word), items[word]
     return key, value

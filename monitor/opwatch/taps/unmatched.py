@@ -27,7 +27,9 @@ class Unmatched:
     def after_step(self, due: Iterable[Tap], worked: bool) -> None:
         """A step that has not `worked` was one of a pass over the data alone, and shows nothing."""
         for tap in due:
-            if not (tap.fired or tap.reported or tap.owner.failure):
+            if tap.lacking is not None and not tap.reported:
+                self._report(tap)
+            elif not (tap.fired or tap.reported or tap.owner.failure):
                 tap.missed = True
                 if worked and (self._models.in_use or self._names(tap) is None):
                     self._report(tap)
@@ -43,7 +45,7 @@ class Unmatched:
 
     def _report(self, tap: Tap) -> None:
         tap.reported = True
-        fields = {"selector": str(tap.selector), "message": self._complaint(tap)}
+        fields = {"selector": str(tap.selector), "message": tap.lacking or self._complaint(tap)}
         self._events.logger(tap.plugin).warning("selector_unmatched", **fields)
 
     def _complaint(self, tap: Tap) -> str:

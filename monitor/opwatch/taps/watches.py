@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 from opwatch import _torch
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
-from opwatch.tensors.containers import children, dotted, is_keyed_jagged
+from opwatch.tensors.containers import is_keyed_jagged
+from opwatch.tensors.tree import tensors_in
 
 Tied = Mapping[str, list[str]]
 
@@ -39,7 +41,8 @@ def show_parts(taps: Iterable[Tap], path: str, value: Any, call: Call) -> None:
         if type(value) is Tensor and tap.selector.pick is None:
             show(tap, name_of(tap.selector.kind, path), value, call)
         elif tap.ragged and tap.selector.pick is None and tap.selector.kind != "op":
-            found = list(_per_sample(value, None if call.batch is None else call.batch.size))
+            size = None if call.batch is None else call.batch.size
+            found = list(tensors_in(value, whole=partial(_is_ragged, size)))
             for key, part in found:
                 show(
                     tap, name_of(tap.selector.kind, path, key if len(found) > 1 else ""), part, call
@@ -49,14 +52,10 @@ def show_parts(taps: Iterable[Tap], path: str, value: Any, call: Call) -> None:
                 show(tap, name, part, call)
 
 
-def _per_sample(value: Any, size: int | None, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each tensor in `value` with its dotted key, but with ragged values left whole."""
+def _is_ragged(size: int | None, value: Any) -> bool:
+    """Whether it holds a part for each sample, and so is shown whole."""
     listed = type(value) is list and len(value) == size and all(map(torch.is_tensor, value))
-    if listed or isinstance(value, Tensor) or is_keyed_jagged(value):
-        yield key, value
-    elif not isinstance(value, str | bytes):
-        for name, item in (children(value) or {}).items():
-            yield from _per_sample(item, size, dotted(key, name))
+    return listed or is_keyed_jagged(value)
 
 
 def wanting(taps: Iterable[Tap], path: str, tied: Tied) -> list[Tap]:

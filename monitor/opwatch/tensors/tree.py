@@ -17,13 +17,15 @@ from opwatch.tensors.containers import children, dotted, rebuild
 _SCALARS = (str, int, float, bytes, type(None), np.generic)
 
 
-def tensors_in(value: Any, key: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor with its dotted key. A bare tensor's key is ""."""
-    if isinstance(value, torch.Tensor):
+def tensors_in(
+    value: Any, key: str = "", whole: Callable[[Any], bool] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor with its dotted key, which is "" for a bare one, and what `whole` accepts."""
+    if isinstance(value, torch.Tensor) or (whole is not None and whole(value)):
         yield key, value
     elif not _is_flat(value) and (items := children(value)):
         for name, item in items.items():
-            yield from tensors_in(item, dotted(key, name))
+            yield from tensors_in(item, dotted(key, name), whole)
 
 
 def map_tensors(

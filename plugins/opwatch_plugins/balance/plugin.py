@@ -29,6 +29,7 @@ class Balance:
 
     def __init__(self, config: BalanceConfig, context: Context) -> None:
         self._config, self._context = config, context
+        context.want_inputs(False)
         self._link: Link | None = None
         self._watchdog: Watchdog | None = None
         self._numbers = count()

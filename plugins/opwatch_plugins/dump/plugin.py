@@ -25,6 +25,7 @@ class Dump:
 
     def __init__(self, config: DumpConfig, context: Context) -> None:
         self._config, self._context = config, context
+        context.want_inputs(False)
         self._is_due = config.schedule()
         self._copier = Copier(context.empty)
         self._gaps = Gaps(context)

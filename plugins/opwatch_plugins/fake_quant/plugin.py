@@ -30,6 +30,7 @@ class FakeQuant:
 
     def __init__(self, config: FakeQuantConfig, context: Context) -> None:
         self.config, self.context = config, context
+        context.want_inputs(False)
         self._rule_of: dict[str, int] = {}
         self._states: dict[str, Tensor] = {}
         self._unchecked: set[str] = set()  # loaded states that have not met their rule yet

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from opwatch.plugin import Pass, Step
+from opwatch_plugins.nan_check.damage import Damage, DamageCheck, Guarded, losses
 from opwatch_plugins.nan_check.diagnosis import Diagnosis, Verdict
-from opwatch_plugins.nan_check.guard import Damage, Guard, Guarded, losses
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter
 from opwatch_plugins.nan_check.values import NEGINF, Trace, Value
@@ -17,12 +17,14 @@ _REMEMBERED_STEPS = 16
 
 
 class Advisories:
-    def __init__(self, guard: Guard, ledger: Ledger, diagnosis: Diagnosis, reporter: Reporter):
+    def __init__(
+        self, check: DamageCheck, ledger: Ledger, diagnosis: Diagnosis, reporter: Reporter
+    ):
         #: Recent steps with an alarm, whose births say nothing about healthy ones.
         self.troubled: set[int] = set()
         #: GradScaler is in use, so an overflow in backward is its business.
         self.scaled = False
-        self._guard, self._ledger = guard, ledger
+        self._check, self._ledger = check, ledger
         self._diagnosis, self._reporter = diagnosis, reporter
         self._lines: set[str | None] = set()
 
@@ -30,7 +32,7 @@ class Advisories:
         guarded = [Guarded("output", None, tensor, passes[0]) for tensor in outputs]
         damage = [
             each
-            for each in self._guard.inspect(guarded, passes[0].size or 0)
+            for each in self._check.inspect(guarded, passes[0].size or 0)
             if each.tally.kinds != 1 << NEGINF or not each.to.tensor.dim()  # masked logits
         ]
         self._warn_of(damage, passes, traced, "during evaluation")
@@ -39,7 +41,7 @@ class Advisories:
     def dropped_losses(self, step: Step, traced: bool) -> bool:
         """Warn if the loop itself threw a bad pass away, and say whether it did."""
         dropped = list(losses(step.passes, dropped=True))
-        damage = self._guard.inspect(dropped) if dropped and step.skipped else []
+        damage = self._check.inspect(dropped) if dropped and step.skipped else []
         self._warn_of(damage, step.passes, traced, "the loop dropped the gradients itself")
         return bool(damage)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally
 from opwatch_plugins.nan_check.causes import cause_of, dtype_name
-from opwatch_plugins.nan_check.guard import Damage, Guard
+from opwatch_plugins.nan_check.damage import Damage, DamageCheck
 from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 
 MAX_LISTED_TENSORS = 20
@@ -21,7 +21,7 @@ _CONSTANT = "the code spells the value out here, or takes it from Python or NumP
 _VALUES = (math.nan, math.inf, -math.inf)
 
 
-class Input(NamedTuple):
+class BadInput(NamedTuple):
     """A non-finite tensor that the model was given."""
 
     label: str
@@ -31,8 +31,8 @@ class Input(NamedTuple):
 
 
 class Describer:
-    def __init__(self, context: Context, guard: Guard) -> None:
-        self._context, self._guard = context, guard
+    def __init__(self, context: Context, check: DamageCheck) -> None:
+        self._context, self._check = context, check
 
     def traced(
         self, trace: Trace, damage: Sequence[Damage], passes: Sequence[Pass], step: int | None
@@ -116,13 +116,15 @@ class Describer:
 
     def _find_input(
         self, origin: Origin, damage: Sequence[Damage], passes: Sequence[Pass], of_pass: Pass | None
-    ) -> Input | None:
+    ) -> BadInput | None:
         if damage and damage[0].is_lasting:
-            return Input(damage[0].to.label, damage[0].to.tensor, damage[0].tally, None)
+            return BadInput(damage[0].to.label, damage[0].to.tensor, damage[0].tally, None)
         given = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
-        own = [*self._guard.parameters(), *self._guard.buffers()]
-        tallies = self._guard.count([each.tensor for each in own])
-        held = [Input(g.label, g.tensor, t, None) for g, t in zip(own, tallies, strict=True) if t]
+        own = [*self._check.parameters(), *self._check.buffers()]
+        tallies = self._check.count([each.tensor for each in own])
+        held = [
+            BadInput(g.label, g.tensor, t, None) for g, t in zip(own, tallies, strict=True) if t
+        ]
         options = [each for each in (*given, *held) if each.tally.counts[origin.kind]]
         same = (
             each
@@ -133,15 +135,17 @@ class Describer:
         # An op may have read only a part, or have written the value before the batch was cut.
         return next(same, options[0] if len(options) == 1 else None)
 
-    def _given(self, of_pass: Pass) -> Iterator[Input]:
+    def _given(self, of_pass: Pass) -> Iterator[BadInput]:
         prefix = "batch:" if of_pass.batch is not None and of_pass.batch.fields else "input:.#"
         fields = of_pass.fields.items()
         tensors = {f"{prefix}{key}".rstrip(":"): v for key, v in fields if torch.is_tensor(v)}
-        tallies = self._guard.count(list(tensors.values()), of_pass.size or 0)
+        tallies = self._check.count(list(tensors.values()), of_pass.size or 0)
         for (label, tensor), tally in zip(tensors.items(), tallies, strict=True):
             if tally is not None:
                 by_sample = not tensor.is_nested and tensor.shape[:1] == (of_pass.size,)
-                yield Input(label, tensor, tally if by_sample else tally._replace(rows=()), of_pass)
+                yield BadInput(
+                    label, tensor, tally if by_sample else tally._replace(rows=()), of_pass
+                )
 
 
 def owner_of(label: str) -> str | None:
@@ -225,7 +229,7 @@ def _guarded_fields(damage: Damage) -> dict[str, Any]:
     return fields | {"kind": _worst(damage.tally)}
 
 
-def _input_fields(found: Input) -> dict[str, Any]:
+def _input_fields(found: BadInput) -> dict[str, Any]:
     return _stored_fields(found.label, found.tensor, found.tally)
 
 

@@ -9,9 +9,9 @@ from enum import IntEnum
 from torch.optim import Optimizer
 
 from opwatch.plugin import Finding, OpCall, Pass, Step
+from opwatch_plugins.nan_check.damage import Damage, DamageCheck, Guarded, Role
 from opwatch_plugins.nan_check.describe import Describer
 from opwatch_plugins.nan_check.flow import likeliest
-from opwatch_plugins.nan_check.guard import Damage, Guard, Guarded, Role
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.scope import Scope
 from opwatch_plugins.nan_check.tags import Tags
@@ -64,9 +64,9 @@ HARMLESS = Verdict(Standing.HARMLESS)
 
 class Diagnosis:
     def __init__(
-        self, guard: Guard, tags: Tags, ledger: Ledger, scope: Scope, describer: Describer
+        self, check: DamageCheck, tags: Tags, ledger: Ledger, scope: Scope, describer: Describer
     ) -> None:
-        self._guard, self._tags, self._ledger = guard, tags, ledger
+        self._check, self._tags, self._ledger = check, tags, ledger
         self._scope, self._describer = scope, describer
         self._last_order = -1
 
@@ -102,10 +102,10 @@ class Diagnosis:
     ) -> Verdict:
         origin = trace.origin
         finding, of_pass = self._describer.traced(trace, damage, passes, step)
-        given_up = self._guard.given_up
+        given_up = self._check.given_up
         inherited = finding.phase == "input" and finding.tensor in given_up
         if inherited or (given_up and origin.order == self._last_order and damage):
-            self._guard.explained = True
+            self._check.explained = True
             return HARMLESS  # it follows from what has been reported
         if damage:
             self._last_order = origin.order
@@ -147,14 +147,14 @@ class Diagnosis:
         self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
     ) -> tuple[Verdict, str | None]:
         """The verdict on the step run again, and what the rerun left out, if anything."""
-        guard, passes = self._guard, step.forwards
+        check, passes = self._check, step.forwards
         self._ledger.restart(keep_calls=True)
         self._ledger.sent.clear()
         try:
             with step.rerun(zero_gradient) as rerun:
                 role: Role = "loss" if rerun.complete else "output"
                 outputs = [Guarded(role, None, tensor, each) for each, tensor in rerun.outputs]
-                damage = guard.inspect([*outputs, *guard.buffers(), *guard.gradients(optimizers)])
+                damage = check.inspect([*outputs, *check.buffers(), *check.gradients(optimizers)])
                 scaled = not zero_gradient and is_scaled(step, damage)
                 verdict = self.traced(damage, passes, scaled)
                 return verdict, _left_out(step, rerun.complete, rerun.error, rerun.lacked)
@@ -171,8 +171,8 @@ class Diagnosis:
                 continue
             is_mask, is_unset = trace.grade <= Grade.LIKELY_MASK, trace.origin.sort is UNSET
             if each.to.role == "buffer" and (trace.grade <= Grade.GIVEN or is_unset):
-                self._guard.tolerate(each.to, each.tally.kinds)
-                self._guard.explained = True
+                self._check.tolerate(each.to, each.tally.kinds)
+                self._check.explained = True
             elif not (is_mask and each.to.role == "output" and each.to.tensor.dim()):
                 found.append((trace, each))
         return found

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from opwatch import NonFiniteError
 from opwatch.plugin import Context, Finding, Step
 from opwatch_plugins.nan_check.config import NanCheckConfig
+from opwatch_plugins.nan_check.damage import Damage, DamageCheck
 from opwatch_plugins.nan_check.diagnosis import HARMLESS, Diagnosis, Standing, Verdict, is_scaled
-from opwatch_plugins.nan_check.guard import Damage, Guard
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter, is_notable
 
@@ -39,12 +39,12 @@ class Judge:
         self,
         config: NanCheckConfig,
         context: Context,
-        guard: Guard,
+        check: DamageCheck,
         ledger: Ledger,
         diagnosis: Diagnosis,
         reporter: Reporter,
     ) -> None:
-        self._config, self._context, self._guard, self._ledger = config, context, guard, ledger
+        self._config, self._context, self._check, self._ledger = config, context, check, ledger
         self._diagnosis, self._reporter = diagnosis, reporter
         self.replay: Replay | None = None
         self.armed = range(0)
@@ -128,7 +128,7 @@ class Judge:
         if standing == Standing.FROM_ANYWHERE and self._is_already_reported(step):
             standing = Standing.HARMLESS  # ruined shards, gathered
         if standing in _NO_FAULT:
-            if self._guard.given_up:  # the weights that were ruined have ruined more
+            if self._check.given_up:  # the weights that were ruined have ruined more
                 self._give_up(damage)
                 self.let_through |= standing == Standing.HARMLESS and not lasting
             return
@@ -177,7 +177,7 @@ class Judge:
         if any(_share(step, bool(first.finding and first.finding.op))):
             return first  # from a run without the loss scale
         # The second run may have shown a mask, or a value that has been reported already.
-        explained = second.standing == Standing.ROUTINE or self._guard.explained
+        explained = second.standing == Standing.ROUTINE or self._check.explained
         if any(_share(step, explained)):
             return second
         if left_out := next(filter(None, _share(step, left_out)), None):
@@ -220,7 +220,7 @@ class Judge:
         return verdict if sent is None else sent.with_damage(damage)
 
     def _is_already_reported(self, step: Step | None) -> bool:
-        return any(_share(step, self._guard.holds_reported_ruin()))
+        return any(_share(step, self._check.holds_reported_ruin()))
 
     def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
         action = self._config.action
@@ -245,7 +245,7 @@ class Judge:
         """What stays bad would otherwise raise the alarm at every step."""
         for each in damage:
             if each.to.role in ("buffer", "param", "state"):
-                self._guard.give_up(each)
+                self._check.give_up(each)
 
     def _lowest(
         self, step: Step | None, verdict: Verdict, lasting: bool = False

@@ -15,9 +15,9 @@ from opwatch import ConfigError, OpwatchError, hookimpl
 from opwatch.plugin import Context, Step
 from opwatch_plugins.nan_check.advisories import Advisories
 from opwatch_plugins.nan_check.config import NanCheckConfig
+from opwatch_plugins.nan_check.damage import Damage, DamageCheck
 from opwatch_plugins.nan_check.describe import Describer
 from opwatch_plugins.nan_check.diagnosis import Diagnosis
-from opwatch_plugins.nan_check.guard import Damage, Guard
 from opwatch_plugins.nan_check.judge import Judge
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter
@@ -37,16 +37,16 @@ class NanCheck:
         self._config, self._context = config, context
         max_bytes = int(config.bundle_mb * 2**20)
         scope = self._scope = Scope(config)
-        guard = self._guard = Guard(context)
+        check = self._check = DamageCheck(context)
         ledger = self._ledger = Ledger(context, config.strict, max_bytes)
-        any_output = guard.before_update if config.strict else None
+        any_output = check.before_update if config.strict else None
         tags = self._tags = Tags(context, ledger, any_output)
-        tracer = Tracer(scope, tags, ledger, guard.after_update)
-        diagnosis = Diagnosis(guard, tags, ledger, scope, Describer(context, guard))
+        tracer = Tracer(scope, tags, ledger, check.after_update)
+        diagnosis = Diagnosis(check, tags, ledger, scope, Describer(context, check))
         reporter = Reporter(context, max_bytes)
         self._diagnosis = diagnosis
-        self._judge = Judge(config, context, guard, ledger, diagnosis, reporter)
-        self._advisories = Advisories(guard, ledger, diagnosis, reporter)
+        self._judge = Judge(config, context, check, ledger, diagnosis, reporter)
+        self._advisories = Advisories(check, ledger, diagnosis, reporter)
 
         self._steps = self._checks = self._passes = 0  # the last two count within a step
         self._updating: list[Optimizer] = []
@@ -70,13 +70,13 @@ class NanCheck:
         self._checks = self._passes = 0
         self._updating = []
         if self._config.covers(step.index) and self._is_thorough(early=True):
-            self._guard.meet()
+            self._check.meet()
             weights = self._context.named_parameters().values()
             self._ledger.flow.weight_shapes = {tuple(p.shape) for p in weights if not is_lazy(p)}
 
     @hookimpl
     def before_update(self, step: Step) -> None:
-        config, guard, ledger = self._config, self._guard, self._ledger
+        config, check, ledger = self._config, self._check, self._ledger
         if not config.covers(step.index):
             return
         if config.action == "skip" and step.updates_in_backward:
@@ -90,12 +90,12 @@ class NanCheck:
             self._updating.append(step.optimizer)
             if step.optimizer not in self._hooks:
                 self._hook_optimizers()
-        guard.watch_step(step.passes[self._passes :], optimizers, first=self._checks == 1)
+        check.watch_step(step.passes[self._passes :], optimizers, first=self._checks == 1)
         self._passes = len(step.passes)
         if step.optimizer is None:  # the loop updates by hand, at a time of its own
-            guard.watch_update([], thorough=False)
+            check.watch_update([], thorough=False)
         ledger.settle(wait=False)
-        flag = guard.before_update.either(guard.after_update)
+        flag = check.before_update.either(check.after_update)
         step.check(flag, partial(self._decide, step, optimizers))
 
     @hookimpl
@@ -186,36 +186,36 @@ class NanCheck:
         return list(dict.fromkeys([step.optimizer, *self._context.optimizers]))
 
     def _decide(self, step: Step, optimizers: list[Optimizer], alarmed: bool) -> None:
-        guard, judge, traced = self._guard, self._judge, self._traces(step.index)
+        check, judge, traced = self._check, self._judge, self._traces(step.index)
         replay = judge.replay if step.replaying else None
         if not alarmed and (replay is None or self._checks < replay.checks):
             if self._ledger.careful and traced:
                 self._ledger.settle(wait=True)  # the scans came before the flag, so they are in
                 self._ledger.careful = False
             return
-        updated_in = self._updated_in if guard.after_update.is_raised() else None
+        updated_in = self._updated_in if check.after_update.is_raised() else None
         self._alarmed = True
         self._advisories.troubled.add(step.index)
-        guard.clear()
-        damage = [*self._bad_weights(), *guard.inspect(guard.of_step(step, optimizers))]
+        check.clear()
+        damage = [*self._bad_weights(), *check.inspect(check.of_step(step, optimizers))]
         if traced:
             judge.traced(step, damage)
         else:
             judge.untraced(step, damage, optimizers, updated_in, self._checks)
 
     def _bad_weights(self) -> list[Damage]:
-        guard = self._guard
-        damage = guard.inspect([*guard.parameters(), *guard.state()])
+        check = self._check
+        damage = check.inspect([*check.parameters(), *check.state()])
         if damage and self._updated_in is not None:
             self._advisories.troubled.add(self._updated_in)
         known, self._judge.let_through = self._judge.let_through, False
         for each in damage if known else ():
-            guard.give_up(each)
+            check.give_up(each)
         return [] if known else damage
 
     def _check_weights(self, step: Step, traced: bool) -> None:
         """Where it would cost a wait or a collective, the answer is read with the next step's."""
-        guard = self._guard
+        check = self._check
         if not self._updating:
             with_gradients = any(each.grad_enabled for each in step.forwards)
             if with_gradients and not (step.passes or self._context.optimizers):
@@ -223,20 +223,20 @@ class NanCheck:
                 self._check_alone()
             return
         if self._alarmed and step.skipped and self._config.action == "skip":
-            stuck = guard.inspect(guard.buffers())  # they were bad before the step began
+            stuck = check.inspect(check.buffers())  # they were bad before the step began
             step.check(bool(stuck), lambda bad: self._ruined(None, stuck, traced) if bad else None)
         self._updated_in = step.index
         if self._is_thorough() or not traced or self._scope.is_narrowed:
-            guard.watch_update(self._updating, self._is_thorough())
-        is_free = not guard.after_update.is_on_gpu and self._context.world_size == 1
+            check.watch_update(self._updating, self._is_thorough())
+        is_free = not check.after_update.is_on_gpu and self._context.world_size == 1
         if self._judge.let_through or is_free:
-            step.check(guard.after_update.is_raised(), partial(self._after_update, step, traced))
+            step.check(check.after_update.is_raised(), partial(self._after_update, step, traced))
         self._ledger.close()
 
     def _after_update(self, step: Step, traced: bool, alarmed: bool) -> None:
         if alarmed:
             self._alarmed = True
-            self._guard.after_update.clear()
+            self._check.after_update.clear()
             self._ruined(step, self._bad_weights(), traced)
         self._judge.let_through = False
 
@@ -252,7 +252,7 @@ class NanCheck:
         last = self._updated_in
         due = self._config.covers(self._context.step) or last == self._context.step - 1
         if due and (damage := self._bad_weights()):
-            self._guard.after_update.clear()
+            self._check.after_update.clear()
             self._ruined(None, damage, last is not None and self._traces(last))
 
     def _hook_optimizers(self) -> None:

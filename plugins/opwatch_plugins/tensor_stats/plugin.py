@@ -52,6 +52,7 @@ class TensorStats:
 
     def __init__(self, config: TensorStatsConfig, context: Context) -> None:
         self._config, self._context = config, context
+        context.want_inputs(False)
         self._scanners = {
             training: StatsScanner(context, config.histogram, config.fingerprint)
             for training in (True, False)

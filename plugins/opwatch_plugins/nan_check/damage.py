@@ -36,7 +36,7 @@ class Damage(NamedTuple):
         return self.to.role in ("param", "state")
 
 
-class Guard:
+class DamageCheck:
     """Healthy steps only raise alarms on the device. `inspect` then says what is wrong."""
 
     def __init__(self, context: Context) -> None:
