@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from opwatch_plugins.nan_check.rows import offer_rows
 from opwatch_plugins.nan_check.values import (
     COMPUTED,
     MOVED,
@@ -84,7 +85,7 @@ class Flow:
         pure &= len(orders) == 1
         value.traces = tuple(trace and _extended(trace, value, pure) for trace in traces)
         for trace in filter(None, traces) if pure else ():
-            self._offer_rows(trace.origin, value, tally)
+            offer_rows(trace.origin, value, tally, self.weight_shapes)
 
     def _birth(
         self, value: Value, tally: Tally, kind: int, order: int, inherited: list[tuple[int, Trace]]
@@ -123,28 +124,6 @@ class Flow:
         origin.call = value.call
         self.births.append(origin)
         return trace
-
-    def _offer_rows(self, origin: Origin, value: Value, tally: Tally) -> None:
-        if origin.rows_exact or origin.moment.pass_number != value.moment.pass_number:
-            return
-        shape, samples = tuple(value.shape), value.moment.samples
-        if len(shape) > 2 and shape[0] != samples == shape[1]:
-            origin.rows, origin.sequence_first = (), True
-        exact = shape[:1] == (samples,)
-        if not tally.rows or (origin.sequence_first and not exact):
-            return
-        if shape in self.weight_shapes or shape[::-1] in self.weight_shapes:
-            # It may be a weight, its gradient or a statistic whose size only happens to fit.
-            place, rule = value.place, value.rule
-            forward = place is not None and place.phase == "forward" and not rule.casts
-            activation = forward or (rule.pointwise and place is origin.place)
-            statistic = len(shape) == 1 and "batch_norm" in rule.base
-            if statistic or not (exact and activation and value.sort is COMPUTED):
-                return
-        # Tokens are flattened sample by sample into matrices, and heads into batches of matrices.
-        flattened = len(shape) <= 2 or value.rule.base.endswith(("bmm", "softmax"))
-        if exact or (flattened and not origin.rows):
-            origin.rows, origin.rows_exact = tally.rows, exact
 
 
 def _carry(value: Value, source: int, kind: int, trace: Trace) -> Trace | None:
