@@ -65,3 +65,9 @@ class NotStarted(WarningEvent):
     """The run ended before `start_step`."""
 
     event: Literal["quant_not_started"]
+
+
+class ExportFailed(WarningEvent):
+    """The disk did not take the export at the run's end. An earlier file stays as it was."""
+
+    event: Literal["quant_export_failed"]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -66,8 +68,18 @@ class Exporter:
         path.parent.mkdir(parents=True, exist_ok=True)
         described = json.dumps({"version": VERSION, "tensors": self._described})
         partial = path.with_name(f"{path.name}.partial")
-        save_file(self._tensors, partial, metadata={"opwatch.fake_quant": described})
-        partial.replace(path)
+        try:
+            # safetensors would leave a file that only its owner can read, whatever the umask.
+            partial.touch()
+            mode = partial.stat().st_mode
+            save_file(self._tensors, partial, metadata={"opwatch.fake_quant": described})
+            with suppress(OSError):  # some file systems have no modes
+                partial.chmod(mode)
+            partial.replace(path)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _level_dtype(scheme: Scheme) -> torch.dtype:

@@ -117,7 +117,11 @@ class FakeQuant:
             message = f"nothing was quantized, because the run ended before start_step {start}"
             self.context.log.warning("quant_not_started", message=message)
         if self.config.export and error is None:
-            self.context.log.info("quant_export", path=self.export())
+            try:
+                self.context.log.info("quant_export", path=self.export())
+            except OSError as problem:  # the script has yet to save its model
+                message = f"the run has finished, but its export was not written: {problem}"
+                self.context.log.warning("quant_export_failed", message=message)
 
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
