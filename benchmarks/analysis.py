@@ -75,7 +75,8 @@ def write_runs(folders: list[Path], steps: int, form: str) -> None:
                 part = records(first, count, rng)
                 logged = as_events(part) if form == "events" else b""
             if form == "parquet":
-                pq.write_table(part, folder / "tensor_stats" / f"stats-000-000-{first:06d}.parquet")
+                path = folder / "tensor_stats" / f"stats-000-000-{first:06d}.parquet"
+                pq.write_table(part, path, write_page_checksum=True)
             with (folder / "events-000.jsonl").open("ab") as log:
                 log.write(logged + "".join(f"{json.dumps(each)}\n" for each in events).encode())
 

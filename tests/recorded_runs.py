@@ -82,6 +82,13 @@ def step_line(step, loss=1.0, **fields):
     return line("step", step, **{"duration_s": 0.1, "loss": loss, "skipped": False} | fields)
 
 
+def record(step, tensor, size=1.0, **fields):
+    values = {"min": -size, "max": size, "mean": 0, "std": size, "l2": size, "numel": 9}
+    values |= {"num_nan": 0, "num_inf": 0, "histogram_start": int(size), "histogram": [9]}
+    place = {"name": f"t{tensor}", "kind": "module", "position": tensor, "training": True}
+    return line("tensor_stats", step, plugin="s", num_zero=0, **place | values | fields)
+
+
 def write_run(run_dir, events):
     Path(run_dir).mkdir(exist_ok=True)
     for rank in {event["rank"] for event in events}:

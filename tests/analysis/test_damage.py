@@ -127,6 +127,7 @@ def test_no_value_in_any_field_stops_a_command(cli, failed_run):
         ["report", "run", "--json"],
         ["diff", "run", failed_run],
         ["diff", "run", "--ranks"],
+        ["watch", "run"],
         ["query", "run", "FROM events", "--csv"],
     ):
         status, _, err = cli(*command)

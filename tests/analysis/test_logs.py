@@ -170,7 +170,7 @@ def test_no_torch_is_needed():
         import opwatch
         from opwatch.cli import main
         print(opwatch.load_run("a").steps.count("*").fetchall())
-        for call in "report a --html a.html", "diff a b", "query a SELECT(1)":
+        for call in "report a --html a.html", "diff a b", "query a SELECT(1)", "watch a":
             try:
                 main(call.split())
             except SystemExit as stop:

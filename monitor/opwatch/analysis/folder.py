@@ -41,7 +41,7 @@ class Folder:
     """The latest run in a folder, or with `FOLDER@N` the run up to attempt N.
 
     Has every view but `events`, and `log`: the events other than statistics, as they are.
-    `every_steps` and `every_stats` also hold the rows that a later attempt has replaced.
+    `every_steps`, `every_stats` and `every_balance` also hold what a later attempt has replaced.
     Call `check` before reading values from `stats`, `fields` or `params`.
     """
 
@@ -93,8 +93,8 @@ class Folder:
         self._choose_run(seats)
         self._event_views()
         for view, files in self._parts.items():
-            if files.check(self.database.progress, CHECKED_BYTES):
-                self.changed_from = -math.inf
+            if not self._growing:  # a refresh has no time for files that it does not need
+                files.check(self.database.progress, CHECKED_BYTES)
             self._part_view(view)
         return True
 
@@ -240,6 +240,7 @@ class Folder:
                 SELECT step, attempt, plugin, {_unpacked(columns.BALANCE)}
                 FROM {log} WHERE event = 'balance'
             )"""
+        self._view("every_balance", balance)
         self._view("balance", self.latest("balance", balance, evaluates=True))
 
     def _view(self, name: str, select: str) -> None:

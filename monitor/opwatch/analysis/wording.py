@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from itertools import groupby
 
 from rich.cells import cell_len
@@ -28,6 +29,12 @@ def some(items: Sequence[object], most: int) -> str:
 
 def number(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
 
 
 def one_line(text: object, width: int = 200) -> str:

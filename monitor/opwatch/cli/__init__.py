@@ -16,7 +16,9 @@ from opwatch.cli.plugins import plugins
 from opwatch.cli.query import query
 from opwatch.cli.report import report
 from opwatch.cli.run import run
+from opwatch.cli.serve import serve
 from opwatch.cli.status import BAD_CALL
+from opwatch.cli.watch import watch
 from opwatch.events.console import say
 
 app = typer.Typer(
@@ -31,6 +33,8 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(check)
 app.command()(plugins)
 app.command()(devices)
+app.command()(watch)
+app.command()(serve)
 app.command()(report)
 app.command()(diff)
 app.command()(query)

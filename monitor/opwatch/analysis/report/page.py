@@ -5,66 +5,111 @@ from __future__ import annotations
 import base64
 import json
 import zlib
+from functools import cache
 from importlib.resources import files
 
 import jinja2
 
-from opwatch.analysis.database import Row
+from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import layers, series, wording
+from opwatch.analysis.report import wording
+from opwatch.analysis.report.charts import Charts
 from opwatch.analysis.wording import one_line
 from opwatch.encoding import plain
 
 MOST_BYTES = 10_000_000
-MOST_FINDINGS, MOST_HOPS, MOST_WARNINGS, MOST_QUANTIZED = 500, 50, 200, 2000
+MOST_FINDINGS, MOST_HOPS, MOST_WARNINGS, MOST_PROBLEMS, MOST_QUANTIZED = 500, 50, 200, 200, 2000
 UNNEEDED = ("fingerprint", "shape", "dtype", "call", "loss_scale")
+_SCRIPTS = ("common", "steps", "timeline", "layers", "histograms", "bars", "main")
+_FILES = files(__package__) / "page_files"
 
 
 def render(folder: Folder, verdict: Row) -> bytes:
-    database = folder.database
-    database.progress.stage("drawing the steps")
-    lines = {
-        "timeline": series.timeline(database, len(folder.ranks)),
-        "balance": series.balance(database),
-    }
-    detail = 1.0
-    while len(page := _render(folder, verdict, lines, detail)) >= MOST_BYTES and detail > 0.01:
+    charts, detail = Charts(folder), 1.0
+    charts.update(verdict)
+    while True:
+        page = document(folder.name, body(folder, verdict, charts, detail)).encode()
+        if len(page) < MOST_BYTES or detail < 0.01:
+            return page
         detail /= 2
-    return page
 
 
-def _render(folder: Folder, verdict: Row, lines: Row, detail: float) -> bytes:
+def document(name: str, content: str, version: str | None = None) -> str:
+    """With the `version` of its content, the page asks its server for newer ones."""
     from plotly.offline import get_plotlyjs
 
-    axes, cells = layers.heat_map(folder.database, detail) or (None, b"")
+    names = [*_SCRIPTS, "live"] if version else _SCRIPTS
+    return _template("page.html").render(
+        name=name,
+        content=content,
+        version=version,
+        style=(_FILES / "page.css").read_text("utf-8"),
+        scripts=[get_plotlyjs(), *((_FILES / f"{each}.js").read_text("utf-8") for each in names)],
+    )
+
+
+def body(
+    folder: Folder, verdict: Row, charts: Charts, detail: float = 1.0, compression: int = 4
+) -> str:
+    """The sections and their data."""
+
+    def packed(data: bytes) -> str:
+        return base64.b64encode(zlib.compress(data, compression)).decode()
+
+    views, cells = charts.draw(detail)
     quantized = verdict["quantization"][: int(MOST_QUANTIZED * detail)]
-    data = lines | {
-        "layers": axes,
+    data = {
+        "views": views,
         "culprit": ((verdict["first_failure"] or {}).get("finding") or {}).get("module"),
-        "histograms": axes and layers.histograms(folder.database, len(axes["tensors"]), detail),
-        "quantization": [layer | {"format": wording.quant_format(layer)} for layer in quantized],
+        "quantization": plain(
+            [each | {"format": wording.quant_format(each)} for each in quantized]
+        ),
     }
     folder.database.progress.stage("writing the page")
-    assets = files(__package__) / "page_files"
+    warnings = [warning for warning in verdict["warnings"] if warning["event"] != "problem"]
+    return _template("body.html").render(
+        verdict=verdict,
+        wording=wording,
+        name=folder.path.absolute().name,
+        findings=_gravest_first(verdict)[: max(int(MOST_FINDINGS * detail), 2)],
+        problems=_problems(folder.database, int(MOST_PROBLEMS * detail)),
+        warnings=warnings[: int(MOST_WARNINGS * detail)],
+        most_hops=MOST_HOPS,
+        data=data,
+        packed_data=packed(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()),
+        packed_cells=packed(cells),
+    )
+
+
+def _gravest_first(verdict: Row) -> list[Row]:
+    return sorted(
+        verdict["findings"],
+        key=lambda finding: (
+            not wording.is_first_failure(finding, verdict),
+            finding["action"] != "raise",
+            not finding["harmful"],
+        ),
+    )
+
+
+def _problems(database: Database, most: int) -> list[Row]:
+    """The latest first. Of too many, each kind keeps its latest ones."""
+    return database.rows(
+        f"""FROM (
+            SELECT attempt, step, rank, message, data->>'kind' AS kind, data->>'advice' AS advice,
+                data->>'named_by' AS named_by, data->>'$.samples[*]' AS samples,
+                count(*) OVER () AS total
+            FROM log WHERE event = 'problem'
+            ORDER BY row_number() OVER (PARTITION BY kind ORDER BY attempt DESC, step DESC)
+            LIMIT {most}
+        ) ORDER BY attempt DESC, step DESC, rank"""
+    )
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["text"] = lambda text: one_line(text, 2000)
-    template = environment.from_string((assets / "page.html").read_text("utf-8"))
-    return template.render(
-        verdict=verdict,
-        wording=wording,
-        name=folder.path.absolute().name,
-        findings=verdict["findings"][: int(MOST_FINDINGS * detail)],
-        warnings=verdict["warnings"][: int(MOST_WARNINGS * detail)],
-        most_hops=MOST_HOPS,
-        data=data,
-        packed_data=_packed(json.dumps(plain(data), separators=(",", ":")).encode()),
-        packed_cells=_packed(cells),
-        style=(assets / "page.css").read_text("utf-8"),
-        scripts=[get_plotlyjs(), (assets / "page.js").read_text("utf-8")],
-    ).encode()
-
-
-def _packed(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data, 4)).decode()
+    return environment.from_string((_FILES / name).read_text("utf-8"))

@@ -1,76 +1,87 @@
-"""The page's lines and bars. A thinned line keeps the highest and lowest point of each stretch."""
+"""The page's lines, marks and bars."""
 
 from __future__ import annotations
 
 from opwatch.analysis.database import Database, Row
+from opwatch.analysis.report.lines import Lines
 from opwatch.analysis.report.verdict import ALERTS, HARMFUL
 
-STRETCHES = 1000
+STRETCHES = 10_000  # in all the lines of a chart
 MOST_RANKS = 8  # with a line each
-MOST_MARKS = 500
+MOST_MARKS, MOST_FAILURES = 500, 5
+_FAILURES = ("finding", "error", "non-finite loss")
 
 
-def timeline(database: Database, ranks: int) -> Row | None:
-    lines = {}
-    for column in "loss", "duration_s":
-        finite = f"FROM steps WHERE isfinite({column})"
-        if ranks <= MOST_RANKS:
-            points = f"SELECT 'rank ' || rank AS name, step, {column} AS value {finite}"
-        else:
-            points = f"""SELECT unnest(['highest rank', 'lowest rank']) AS name, step,
-                unnest([max({column}), min({column})]) AS value {finite} GROUP BY step"""
-        lines[column] = _thinned(database, points)
-    marks = {
-        "finding": f"""SELECT step, split_part(message, chr(10), 1) AS message
-            FROM findings WHERE {HARMFUL}""",
-        "error": f"SELECT step, message FROM {ALERTS} WHERE level <> 'warning'",
-        "warning": f"SELECT step, message FROM {ALERTS} WHERE level = 'warning'",
-        "non-finite loss": """SELECT step, 'on rank ' || rank AS message
-            FROM steps WHERE NOT isfinite(loss)""",
-        "skipped": "SELECT DISTINCT step, 'skipped' AS message FROM steps WHERE skipped",
-    }
-    if not any(lines.values()):
-        return None
-    found = {name: _marks(database, select) for name, select in marks.items()}
-    return lines | {"marks": {name: rows for name, rows in found.items() if rows}}
+class Timeline:
+    """Of the steps and events that meet `where`. `name` begins the names of its tables."""
+
+    def __init__(self, database: Database, name: str, where: str) -> None:
+        self._database, self._where = database, where
+        self._steps = f"FROM every_steps WHERE ({where})"
+        self._lines = {each: Lines(database, f"{name}_{each}") for each in ("loss", "duration_s")}
+
+    def draw(self, ranks: int, changed_from: float) -> Row:
+        marks = self._marks()
+        failures = sorted({row["step"] for name in _FAILURES for row in marks.get(name, ())})
+        found: Row = {"marks": marks, "failures": failures[:MOST_FAILURES]}
+        for column, lines in self._lines.items():
+            known, count = f"{self._steps} AND {column} NOT NULL", 2
+            if ranks <= MOST_RANKS:
+                points, count = f"SELECT rank AS name, step, {column} AS value {known}", ranks
+            else:
+                points = f"""SELECT unnest(['highest rank', 'lowest rank']) AS name, step,
+                    unnest([max({column}), min({column})]) AS value {known} GROUP BY step"""
+            found[column] = lines.draw(points, STRETCHES // count, found["failures"], changed_from)
+        return found
+
+    def _marks(self) -> dict[str, list[Row]]:
+        """Marks that would lie on top of each other are one, with the first one's words."""
+        rows = self._database.rows(
+            f"""WITH marks AS MATERIALIZED (
+                SELECT 'finding' AS name, step, split_part(message, chr(10), 1) AS message
+                    FROM findings WHERE ({self._where}) AND {HARMFUL}
+                UNION ALL SELECT if(level = 'warning', 'warning', 'error'), step, message
+                    FROM {ALERTS} WHERE {self._where}
+                UNION ALL SELECT 'non-finite loss', step, 'on rank ' || rank
+                    {self._steps} AND NOT isfinite(loss)
+                UNION ALL SELECT DISTINCT 'skipped', step, 'skipped' {self._steps} AND skipped
+            ), spans AS (
+                SELECT name, min(step) AS low, max(step) - low + 1 AS width FROM marks GROUP BY name
+            )
+            SELECT name, min(step) AS step, left(arg_min(message, step), 160) AS text,
+                count(*) AS count
+            FROM marks JOIN spans USING (name) WHERE marks.step NOT NULL
+            GROUP BY name, (marks.step - low) * {MOST_MARKS} // width ORDER BY 1, 2"""
+        )
+        marks: dict[str, list[Row]] = {}
+        for row in rows:
+            marks.setdefault(row.pop("name"), []).append(row)
+        return marks
 
 
-def balance(database: Database) -> Row | None:
-    database.execute("CREATE TABLE loads AS FROM balance WHERE training")
+def replaced_losses(database: Database, where: str) -> list[Row]:
+    """For each attempt, the mean loss of the steps that do not meet `where`."""
+    points = f"""SELECT attempt AS name, step, avg(loss) AS value
+        FROM every_steps WHERE NOT ({where}) AND loss NOT NULL GROUP BY attempt, step"""
+    return Lines(database, "replaced").draw(points, STRETCHES // 10)
+
+
+def balance(database: Database, where: str) -> Row | None:
+    database.execute(
+        f"CREATE OR REPLACE TABLE loads AS FROM every_balance WHERE training AND ({where})"
+    )
     ranks = database.rows(
         """SELECT rank, sum(cost_before) / count(DISTINCT step) AS before,
             sum(cost_after) / count(DISTINCT step) AS after
         FROM loads GROUP BY rank ORDER BY rank"""
     )
+    if not ranks:
+        return None
     busiest = """SELECT unnest(['before', 'after']) AS name, step,
             unnest([max(before) / avg(before), max(after) / avg(after)]) AS value
         FROM (
             SELECT step, sum(cost_before) AS before, sum(cost_after) AS after
-            FROM loads GROUP BY step, rank
+            FROM loads WHERE step NOT NULL GROUP BY step, rank
         ) GROUP BY step"""
-    lines = _thinned(database, f"FROM ({busiest}) WHERE isfinite(value)")
-    return {"ranks": ranks, "busiest": lines[::-1]} if ranks else None
-
-
-def _in_stretches(select: str, count: int) -> str:
-    return f"""WITH points AS ({select}),
-        span AS (SELECT min(step) AS low, max(step) - min(step) + 1 AS width FROM points)
-        SELECT points.*, (step - low) * {count} // width AS stretch FROM points, span"""
-
-
-def _thinned(database: Database, points: str) -> list[Row]:
-    return database.rows(
-        f"""SELECT name, list(step ORDER BY step) AS x, list(value ORDER BY step) AS y FROM (
-            SELECT DISTINCT name, unnest([arg_min(step, value), arg_max(step, value)]) AS step,
-                unnest([min(value), max(value)]) AS value
-            FROM ({_in_stretches(points, STRETCHES)}) GROUP BY name, stretch
-        ) GROUP BY name ORDER BY name"""
-    )
-
-
-def _marks(database: Database, select: str) -> list[Row]:
-    return database.rows(
-        f"""SELECT min(step) AS step, left(arg_min(message, step), 160) AS text, count(*) AS count
-        FROM ({_in_stretches(select, MOST_MARKS)}) WHERE stretch IS NOT NULL
-        GROUP BY stretch ORDER BY 1"""
-    )
+    lines = Lines(database, "busiest").draw(busiest, STRETCHES // 10)
+    return {"ranks": ranks, "busiest": lines[::-1]}

@@ -37,12 +37,13 @@ def reach(folder: Folder) -> Row:
     last = folder.attempts[-1]
     (steps,) = database.rows(
         """SELECT count(DISTINCT step) AS count, min(step) AS first, max(step) AS last,
-            median(duration_s) AS median_duration_s FROM steps"""
+            median(duration_s) AS median_duration_s,
+            min(step) FILTER (loss NOT NULL) AS first_loss,
+            max(step) FILTER (loss NOT NULL) AS last_loss
+        FROM steps"""
     )
-    losses = """SELECT avg(loss) FROM steps WHERE loss IS NOT NULL AND step = (
-        SELECT {}(step) FROM steps WHERE loss IS NOT NULL)"""
-    for key, end in ("first_loss", "min"), ("last_loss", "max"):
-        (steps[key],) = database.column(losses.format(end))
+    for key in "first_loss", "last_loss":  # so far, their steps
+        (steps[key],) = database.column("SELECT avg(loss) FROM steps WHERE step = ?", steps[key])
     (finding_count,) = database.column("SELECT count(*) FROM findings")
     start = folder.start
     return {

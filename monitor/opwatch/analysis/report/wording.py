@@ -6,7 +6,7 @@ from collections import Counter
 from datetime import timedelta
 
 from opwatch.analysis.database import Row
-from opwatch.analysis.wording import counted, number, ranges, some
+from opwatch.analysis.wording import counted, duration, number, ranges, some
 
 _UNFINISHED = {
     True: "is still running",
@@ -19,6 +19,14 @@ _COUNTED = {"nan": "NaN", "posinf": "+inf", "neginf": "-inf"}
 def headline(verdict: Row) -> str:
     status, steps = verdict["status"], counted(verdict["steps"]["count"], "step")
     return f"{_UNFINISHED[verdict['alive']] if status == 'unfinished' else status} after {steps}"
+
+
+def last_seen(verdict: Row) -> str:
+    """How far a run has come that did not finish."""
+    step, when = verdict["last_step"], f"{verdict['last_event']:%Y-%m-%d %H:%M:%S} UTC"
+    reached = "No step has ended" if step is None else f"Its last step is {step}"
+    state = {"interrupted": "was interrupted"}.get(verdict["status"], _UNFINISHED[verdict["alive"]])
+    return f"The run {state}. {reached}, and its last event is from {when}."
 
 
 def facts(verdict: Row) -> dict[str, str]:
@@ -38,8 +46,7 @@ def facts(verdict: Row) -> dict[str, str]:
         again = f", in {len(attempts)} attempts" if attempts[1:] else ""
         rows["time"] = f"from {started:%Y-%m-%d %H:%M:%S} UTC for {lasted}{again}"
     if steps["count"]:
-        seconds = steps["median_duration_s"] or 0
-        each = f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+        each = duration(steps["median_duration_s"] or 0)
         rows["steps"] = f"{steps['first']} to {steps['last']}, median {each}"
     if resumes := verdict["resumes"]:
         rows["resumed"] = some([f"attempt {r['attempt']} at step {r['step']}" for r in resumes], 4)
@@ -104,6 +111,17 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
         "bundle": nearby(finding["bundle"], verdict),
     }
     return {label: text for label, text in rows.items() if text}
+
+
+def problem_facts(problem: Row) -> dict[str, str]:
+    """What a `problem` event says beside its message."""
+    samples, named_by = problem.get("samples"), problem.get("named_by")
+    listed = some(samples, 8) if isinstance(samples, list) else None
+    rows = {
+        "samples": listed and listed + (f" (by {named_by})" if named_by else ""),
+        "advice": problem.get("advice"),
+    }
+    return {label: str(text) for label, text in rows.items() if text}
 
 
 def warning_cells(warning: Row, verdict: Row) -> tuple[str, str]:
