@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import reduce
+from operator import or_
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -80,6 +82,38 @@ def schema_of(func: Any) -> Any | None:
 def entry_of(func: Any) -> Callable[..., Any]:
     """`func` without its Python wrapper."""
     return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def _key_set(*names: str) -> Any:
+    return reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, name)) for name in names))
+
+
+_LAZY_VIEW_KEYS = _key_set("Conjugate", "Negative", "ZeroTensor")
+
+
+def as_outside_modes(func: Any, reached_through: str | None) -> Callable[..., Any]:
+    """`func` for a dispatch mode to call, if its kernel may call other ops.
+
+    PyTorch switches off every dispatch key above a mode, so the inner ops would read a conjugate
+    or negative view as its plain memory, and would miss autocast. The mode cannot see whether an
+    outer op's autocast rule has switched that off. So the caller's autocast comes back only if the
+    outer op is known, as `reached_through`, and has no rule.
+    """
+    entry = entry_of(func)
+    has_rule = _C._dispatch_has_kernel_for_dispatch_key
+    keys = ("AutocastCPU", "AutocastCUDA") if reached_through else ()
+    unruled = [key for key in keys if not has_rule(reached_through, key)]
+    autocast = _key_set(*unruled) if unruled else None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VIEW_KEYS
+        if autocast is not None:
+            with _C._RestorePythonTLSSnapshot():
+                excluded -= autocast - _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+            return entry(*args, **kwargs)
+
+    return call if entry is not func else entry
 
 
 def has_own_dispatch(kind: type) -> bool:

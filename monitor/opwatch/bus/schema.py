@@ -49,6 +49,22 @@ _REAL_RESULTS = {
     "_efficient_attention_forward": 1,
     "flex_attention": 1,
 }
+# Common ops whose kernels make no conjugate or negative view, so that they can be called as they
+# are, which saves microseconds. Views and elementwise ops need no entry.
+_SELF_CONTAINED = {
+    *("mm", "addmm", "bmm", "_to_copy", "copy_", "cat", "sum", "mean", "fill_", "zero_", "zeros"),
+    *("embedding", "embedding_dense_backward", "slice_backward", "select_backward"),
+    *("convolution", "convolution_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward"),
+    *("native_batch_norm", "native_batch_norm_backward", "native_dropout", "gelu_backward"),
+    *("native_layer_norm", "native_layer_norm_backward", "_softmax", "_softmax_backward_data"),
+}
+# The kernels of these call ops that autocast changes, as a custom op's may. With each is the
+# outer op whose autocast rule, on a device where it has one, switches autocast off for them.
+_REACHED_THROUGH = {
+    "_trilinear": "aten::bilinear",
+    "affine_grid_generator": "aten::affine_grid_generator",
+    "linalg_pinv": "aten::pinverse",
+}
 _FUSED_OPTIMIZERS = ("adam", "adamw", "sgd", "adagrad")
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem"}
 
@@ -65,7 +81,6 @@ class Schema:
             namespace, _, base = schema.name.partition("::")
             self.overload = schema.overload_name
         self.name = f"{namespace}.{base}"
-        self.call = _torch.entry_of(func)
         arguments = [] if schema is None else schema.arguments
         returns = [] if schema is None else schema.returns
         tags = getattr(func, "tags", ())
@@ -111,6 +126,12 @@ class Schema:
         #: If only scalars follow them, how many of those arguments lead the call. Otherwise 0.
         self.leading_reads = _count_leading(self.reads, arguments)
         self.opaque = schema is None  # any argument may hold tensors
+        simple = self.view or self.pointwise or self.per_tensor or self.uninitialised
+        if self.opaque or (namespace == "aten" and (simple or base in _SELF_CONTAINED)):
+            self.call = _torch.entry_of(func)
+        else:
+            outer = _REACHED_THROUGH.get(base) if namespace == "aten" else func.name()
+            self.call = _torch.as_outside_modes(func, outer)
 
     @staticmethod
     @cache
