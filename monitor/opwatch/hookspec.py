@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from opwatch.batches.batch import Batch
     from opwatch.bus.op import Op
+    from opwatch.recovery.trial import ModelCall
     from opwatch.steps.step import Step
 
 hookimpl = pluggy.HookimplMarker("opwatch")
@@ -54,6 +55,14 @@ def on_step_begin(step: Step) -> None:
 @hookspec
 def on_batch(batch: Batch) -> None:
     """`batch` becomes the one that the model works on. Do not change it."""
+
+
+@hookspec
+def before_forward(call: ModelCall) -> None:
+    """The loop is about to make an outermost model call, in training or evaluation.
+
+    Do not change its arguments or keep `call`. A call inside compiled code does not fire it.
+    """
 
 
 @hookspec

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opwatch.gpu.slots import Slots as Slots
     from opwatch.gpu.structs import cuda_struct as cuda_struct
     from opwatch.hosting.context import Context as Context
+    from opwatch.recovery.trial import ModelCall as ModelCall
     from opwatch.scan.alarm import Alarm as Alarm
     from opwatch.scan.scanner import Scanner as Scanner
     from opwatch.scan.scanner import ScanResults as ScanResults
@@ -50,6 +51,7 @@ _HOMES = {
     "Finding": "finding",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
+    "ModelCall": "recovery.trial",
     "Op": "bus.op",
     "OpCall": "bundle.writer",
     "ParquetParts": "files.parquet_parts",

@@ -29,6 +29,7 @@ from opwatch.hosting.host import Host
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import Rollback
+from opwatch.recovery.trial import ModelCall
 from opwatch.steps.machine import Decision, LoopEvent, Machine, Outcome, State
 from opwatch.steps.passes import Loss, Pass
 from opwatch.steps.recording import RootCall
@@ -96,7 +97,7 @@ class Runtime:
             self.host,
             self._new_listeners,
         )
-        self._summary = StepSummary()
+        self._budget, self._summary = budget, StepSummary()
         self._listening: list[Listener] = []
         self._warned: set[str] = set()
         # Of the step in progress.
@@ -202,6 +203,7 @@ class Runtime:
     def forward_began(self, module: nn.Module, arguments: Arguments, training: bool) -> Forward:
         machine = self.machine
         if not training:
+            self._before_forward(module, arguments)
             self._taps.evaluation_call()
             own = Pass(None)
             own.work_on(self.current.batch, arguments)
@@ -210,6 +212,7 @@ class Runtime:
             self._rollback.mark_update()
         machine.send(LoopEvent.FORWARD_BEGAN)
         self._rollback.extend()
+        self._before_forward(module, arguments)
         machine.current.work_on(self.current.batch, arguments)
         self._retention.trim(machine.current)
         if not self.host.plan.records:
@@ -217,6 +220,11 @@ class Runtime:
         call = RootCall(module, arguments, self.models.generators())
         machine.current.recording.add(call)
         return Forward(machine.current, call)
+
+    def _before_forward(self, module: nn.Module, arguments: Arguments) -> None:
+        for guard, function in self.host.having("before_forward"):
+            call = ModelCall(module, arguments, guard.key, self.bus, self._taps, self._budget)
+            guard.call("before_forward", function, call)
 
     def forward_ended(self, token: Forward, output: Any, is_result: bool) -> None:
         try:

@@ -112,9 +112,18 @@ class Bus(_torch.DispatchMode):
             self.configure((), was_detailed)
             self.configure(before, was_detailed)
 
+    @contextmanager
+    def unheard(self) -> Iterator[None]:
+        """Inside a suspension, keep what is announced from the listeners too."""
+        before, self._for_ops = self._for_ops, ()
+        try:
+            yield
+        finally:
+            self._for_ops = before
+
     def announce(self, name: str, source: Tensor, result: Tensor) -> None:
         """Show work that was done out of sight as one op. Call it inside a suspension."""
-        if self.active:
+        if self.active and self._for_ops:
             schema = Schema.stand_in(name)
             place = self.locator.locate(name, sys._getframe(1), [result])
             op = Op(schema, place, (source,), {}, result, [result])

@@ -104,6 +104,11 @@ class Context:
         """Of every watched model, without wrappers. The root's is empty."""
         return self._run.models.paths()
 
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        """Of every watched model, each once, with a path without wrappers."""
+        models = self._run.models
+        return [(models.members[id(module)].path, module) for module in models.modules()]
+
     def named_parameters(self) -> dict[str, Tensor]:
         """Of every watched model, each once, by a path without wrappers."""
         return self._run.models.parameters()

@@ -69,6 +69,20 @@ class Taps:
         finally:
             self._watching, self._by_path, self._numbering = before
 
+    @contextmanager
+    def only_transforms_of(self, plugin: str) -> Iterator[None]:
+        """For a call that is that plugin's own, and so neither training nor anyone else's."""
+        changing, training = self._changing, self._current.training
+        own = {kind: [t for t in taps if t.plugin == plugin] for kind, taps in changing.items()}
+        self._changing, self._current.training = defaultdict(list, own), False
+        self._parameters.replace(self._changing["param"])
+        try:
+            with self.rerunning():
+                yield
+        finally:
+            self._changing, self._current.training = changing, training
+            self._parameters.replace(changing["param"])
+
     # Modules
 
     def evaluation_call(self) -> None:
