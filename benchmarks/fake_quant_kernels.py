@@ -1,6 +1,6 @@
 """Time the quantizer on one large tensor, beside a copy, a scan and torch.ao.
 
-python benchmarks/fake_quant_kernels.py [--mib 1024]
+python benchmarks/fake_quant_kernels.py [--mib 1024] [--only WORD ...]
 """
 
 import argparse
@@ -12,8 +12,12 @@ import torch
 from torch.ao import quantization as ao
 
 from opwatch_plugins.fake_quant import FakeQuantizer
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
+from opwatch_plugins.fake_quant.scheme import Scheme
 
 AVERAGE = {"observer": "moving_average_abs_max"}
+ZERO_POINT, STOCHASTIC = {"symmetric": False}, {"rounding": "stochastic"}
+GROUPS = {"bits": 4, "group_size": 128}
 # Each is a name, the options, and whether the scale is observed at every call.
 CASES = [
     ("int8, per tensor", AVERAGE, False),
@@ -26,6 +30,16 @@ CASES = [
     ("mxfp4, down columns", {"format": "mxfp4", "axis": 0}, False),
     ("nvfp4", {"format": "nvfp4"}, False),
     ("nvfp4, down columns", {"format": "nvfp4", "axis": 0}, False),
+    ("int8, per tensor, zero point", ZERO_POINT, False),
+    ("int8, per row, zero point", {**ZERO_POINT, "axis": 0}, False),
+    ("int8, per column, zero point", {**ZERO_POINT, "axis": 1}, False),
+    ("int4, groups of 128, zero point", GROUPS | ZERO_POINT, False),
+    ("int8, per tensor, stochastic", STOCHASTIC, False),
+    ("int8, per column, stochastic", {**STOCHASTIC, "axis": 1}, False),
+    ("int4, groups of 128, zero point, stochastic", GROUPS | ZERO_POINT | STOCHASTIC, False),
+    ("fp8_e5m2, per tensor, stochastic", {**STOCHASTIC, "format": "fp8_e5m2"}, False),
+    ("mxfp4, stochastic", {**STOCHASTIC, "format": "mxfp4"}, False),
+    ("nvfp4, stochastic", {**STOCHASTIC, "format": "nvfp4"}, False),
     ("int8, per tensor", AVERAGE, True),
     ("int8, sliding window", {"observer": "range_abs_max"}, True),
     ("int8, per row", {**AVERAGE, "axis": 0}, True),
@@ -33,6 +47,9 @@ CASES = [
     ("int4, groups of 32", {"bits": 4, "group_size": 32}, True),
     ("fp8_e4m3, per tensor", {**AVERAGE, "format": "fp8_e4m3"}, True),
     ("nvfp4", {"format": "nvfp4"}, True),
+    ("int8, per tensor, zero point", AVERAGE | ZERO_POINT, True),
+    ("int4, groups of 128, zero point", GROUPS | ZERO_POINT, True),
+    ("fp8_e5m2, per tensor, stochastic", {**STOCHASTIC, "format": "fp8_e5m2"}, True),
 ]
 
 
@@ -64,11 +81,26 @@ def waits_and_extra_bytes(function):
     return waits, torch.cuda.max_memory_allocated() - before - output.nbytes
 
 
-def contenders(x):
+def frozen_in_training(quantizer, options):
+    """The call that the plugin makes from `freeze_step`. In evaluation nothing is stochastic."""
+    scheme, state = Scheme(**options), quantizer.state if quantizer.state.numel() else None
+    return lambda x: QuantizerCall(scheme, ScaleSource.FROZEN, state, stream=quantizer.stream).run(
+        x
+    )
+
+
+def contenders(x, words):
     for name, options, observing in CASES:
+        if words and not any(word in name for word in words):
+            continue
         quantizer = FakeQuantizer(**options)
         quantizer(x)
-        yield name, quantizer.train(observing), observing
+        if "rounding" in options and not observing:
+            yield name, frozen_in_training(quantizer, options), observing
+        else:
+            yield name, quantizer.train(observing), observing
+    if words:
+        return
     symmetric = {"dtype": torch.qint8, "qscheme": torch.per_tensor_symmetric}
     for kind in (ao.FakeQuantize, ao.FusedMovingAvgObsFakeQuantize):
         for observing in (False, True):
@@ -83,7 +115,9 @@ def contenders(x):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=1024)
-    size = parser.parse_args().mib << 20
+    parser.add_argument("--only", nargs="*", help="the cases whose names hold one of these")
+    args = parser.parse_args()
+    size = args.mib << 20
     warnings.simplefilter("ignore", DeprecationWarning)
     table = {}
     for dtype in (torch.float32, torch.bfloat16):
@@ -91,7 +125,7 @@ def main():
         for label, x in (("normal", normal), ("ReLU", normal.relu())):
             copy, scan = milliseconds(x.clone), milliseconds(x.sum)
             print(f"{dtype}, {label}: a copy takes {copy:.3f} ms, a scan (sum) {scan:.3f} ms")
-            for name, quantizer, observing in contenders(x):
+            for name, quantizer, observing in contenders(x, args.only):
                 call = partial(quantizer, x)
                 ratio = milliseconds(call) / (copy + scan * observing)
                 table.setdefault((observing, name), []).append(

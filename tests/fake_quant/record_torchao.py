@@ -1,4 +1,4 @@
-"""Writes recordings/torchao.safetensors. Needs torchao; the tests do not."""
+"""Writes recordings/torchao*.safetensors. Needs torchao; the tests do not."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ import torchao
 from safetensors.torch import save_file
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+from torchao.quantization import quant_primitives as affine
 
 torch.manual_seed(0)
 normal = torch.randn(8, 64)
@@ -28,5 +29,19 @@ for name, values in inputs.items():
             scale = per_tensor_amax_to_scale(x.abs().max() * share)
             quantized = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=scale)
             tensors[f"{key}/{label}"] = quantized.dequantize(dtype)
-path = Path(__file__).parent / "recordings" / "torchao.safetensors"
-save_file(tensors, path, metadata={"torchao": torchao.__version__, "torch": str(torch.__version__)})
+
+zero_points = {}
+for name, x in (inputs | {"negative": -1 - normal.abs()}).items():
+    zero_points[f"{name}/x"] = x = x[:4].clone()
+    for bits, block in ((2, (1, 16)), (4, (1, 16)), (4, (4, 1)), (8, (1, 64)), (8, (4, 64))):
+        limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+        mapping = affine.MappingType.ASYMMETRIC
+        found = affine.choose_qparams_affine(x, mapping, block, torch.int8, *limits)
+        levels = affine.quantize_affine(x, block, *found, torch.int8, *limits)
+        key = f"{name}/{bits}/{block[0]}x{block[1]}"
+        zero_points[key] = affine.dequantize_affine(levels, block, *found, torch.int8, *limits)
+        zero_points[f"{key}/levels"] = levels
+
+versions = {"torchao": torchao.__version__, "torch": str(torch.__version__)}
+for name, recorded in ("torchao", tensors), ("torchao_zero_points", zero_points):
+    save_file(recorded, Path(__file__).parent / "recordings" / f"{name}.safetensors", versions)

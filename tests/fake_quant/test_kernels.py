@@ -13,6 +13,7 @@ from opwatch_plugins.fake_quant.stats import new_tally
 from quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
 
 pytestmark = pytest.mark.gpu
+BOTH = {"symmetric": False, "rounding": "stochastic", "seed": 1}
 
 
 def draw_case(rng):
@@ -44,10 +45,11 @@ def draw_values(rng, shape, dtype):
     return x
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(160))
 def test_random_cases_match_the_reference(seed):
     rng = random.Random(seed)
     (shape, scheme), dtype = draw_case(rng), rng.choice(DTYPES)
+    scheme = scheme.changed(symmetric=scheme.format != "int" or seed % 2 == 0)
     part = slice(1, None) if rng.random() < 0.2 else slice(-1)  # the first is not aligned
     extras, states = rng.random() < 0.5, [None, None]
     for source in (
@@ -62,6 +64,8 @@ def test_random_cases_match_the_reference(seed):
             call = QuantizerCall(
                 scheme, source, state, tally=new_tally(x.device) if extras else None
             )
+            if seed % 4 >= 2:
+                call.stream, call.key = place(torch.tensor(seed)), 2**61 + seed
             results.append((call.compute(x, wants_mask=extras), call))
         ((out, *mask), call), ((expected, *expected_mask), reference) = results
         states = [call.state, reference.state]
@@ -76,8 +80,9 @@ def test_random_cases_match_the_reference(seed):
 @pytest.mark.parametrize("length", [512, 1024, 2600])
 def test_runs_that_end_at_or_inside_a_warps_span(length, dtype):
     x = seeded(3, 5, length).to(dtype)
-    for options in ({"axis": 1}, {"group_size": length}):
-        assert_same_bits(FakeQuantizer(**options)(x.cuda()), FakeQuantizer(**options)(x))
+    for scales in ({"axis": 1}, {"group_size": length}):
+        for options in (scales, scales | BOTH):
+            assert_same_bits(FakeQuantizer(**options)(x.cuda()), FakeQuantizer(**options)(x))
 
 
 @pytest.mark.parametrize("options", [{}, {"axis": 0}, {"axis": 1}, {"format": "nvfp4"}])
@@ -93,7 +98,7 @@ def test_more_than_2_to_the_31_elements(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"axis": 0, "observer": "ema_abs_max"}, {"format": "mxfp4"}]
+    "options", [{}, {"axis": 0, "observer": "ema_abs_max"}, {"format": "mxfp4"}, BOTH]
 )
 def test_no_host_wait_and_no_memory_but_the_output(options):
     x, quantizer = torch.randn(256, 4096, device="cuda")[:, :2048], FakeQuantizer(**options)
@@ -131,8 +136,9 @@ def test_streams_that_observe_at_once_keep_their_scales_apart():
     assert torch.stack(scales).tolist() == list(range(41, 1, -1))
 
 
-def test_a_cuda_graph_updates_the_observer_at_each_replay():
-    captured, eager = (FakeQuantizer(observer="moving_average_abs_max") for _ in range(2))
+@pytest.mark.parametrize("options", [{}, BOTH])
+def test_a_cuda_graph_updates_the_observer_and_the_stream_at_each_replay(options):
+    captured, eager = (FakeQuantizer(observer="moving_average_abs_max", **options) for _ in "ab")
     x, graph = seeded(64, 64).cuda(), torch.cuda.CUDAGraph()
     for quantizer in (captured, eager):
         quantizer(x[0, :7]), quantizer(x)  # a capture cannot load kernels

@@ -40,11 +40,25 @@ def observed(rank, **options):
 
 
 def sharded():
-    model, mesh = Net(), init_device_mesh("cpu", (2,))
-    for module in (model.shared, model):
-        fully_shard(module, mesh=mesh)
-    losses, monitor = watched(WEIGHTS, model, data(3))
+    losses, monitor = watched(WEIGHTS, shard(Net()), data(3))
     return losses, monitor.run_dir
+
+
+def swept_and_baked(wrap):
+    model = wrap(Net())
+    config = config_of({"select": "param:*.weight", "bits": 4, "axis": 1}, sweep=True)
+    losses, monitor = watched(config, model, data(3))
+    monitor.plugin("fake_quant").bake()
+    name = f"events-{monitor.plugin('fake_quant').context.rank:03}.jsonl"
+    events = map(json.loads, (monitor.run_dir / name).read_text(encoding="utf-8").splitlines())
+    errors = [event["output_error"] for event in events if event["event"] == "quant_sweep"]
+    return losses, torch.tensor(errors), model(data(1)[0]).detach()
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model.shared, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def tensor_parallel():
@@ -64,7 +78,7 @@ def borrowing(rank):
     with opwatch.Monitor(config, model, optimizer) as monitor:
         for x in monitor.batches(batches):
             (model(x).mean() * monitor.plugin("balance").loss_weight).backward()
-            states.append(unpack(monitor.plugin("fake_quant").state_dict())["grad:first"])
+            states.append(unpack(monitor.plugin("fake_quant").state_dict())[0]["grad:first"])
             optimizer.step()
     lines = (monitor.run_dir / f"events-{rank:03}.jsonl").read_text(encoding="utf-8").splitlines()
     stats = [event for event in map(json.loads, lines) if event["event"] == "quant_stats"]
@@ -76,6 +90,7 @@ def scenarios(rank, world):
         "shared": observed(rank, share_scales=True),
         "own": observed(rank),
         "sharded": sharded(),
+        "swept": [swept_and_baked(wrap) for wrap in (shard, DistributedDataParallel)],
         "borrowing": borrowing(rank),
         "tensor_parallel": tensor_parallel(),
     }
@@ -111,6 +126,13 @@ def test_sharded_weights_are_quantized_and_exported_whole(ranks):
         for folder in (run_dir, monitor.run_dir)
     )
     torch.testing.assert_close(sharded, whole)
+
+
+def test_sweeping_and_baking_under_fsdp2_and_ddp(ranks):
+    expected = swept_and_baked(lambda model: model)
+    assert len(expected[1]) == 4
+    for results in ranks:
+        torch.testing.assert_close(results["swept"], [expected] * 2)
 
 
 def test_a_borrowed_batch_is_not_counted_and_shrinks_no_gradient_scale(ranks):

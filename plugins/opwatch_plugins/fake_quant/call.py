@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opwatch.plugin import merged_axes
-from opwatch_plugins.fake_quant import kernels, reference
+from opwatch_plugins.fake_quant import kernels, noise, reference
 from opwatch_plugins.fake_quant.op import as_one_op
 from opwatch_plugins.fake_quant.scheme import QuantizerError, Scheme, Tiling
 
@@ -35,7 +35,7 @@ class QuantizerCall:
     """Fill in the fields, `run` it, then read `state` and `scales` back.
 
     The state is float32 of shape (scheme.state_rows, *scales), held as int32 so that casting a
-    model to half precision leaves it alone.
+    model to half precision leaves it alone. With a zero point, the scales have a first axis of 2.
     """
 
     scheme: Scheme
@@ -45,6 +45,10 @@ class QuantizerCall:
     share: Callable[[Tensor], object] | None = None  # raises peaks to those of other ranks
     empty: Callable[..., Tensor] = torch.empty  # allocates a new state
     tally: Tensor | None = None
+    # Rounding is stochastic with a seed, or with a stream and its key to draw one from.
+    seed: Tensor | None = None
+    stream: Tensor | None = None
+    key: int = 0
 
     def run(self, x: Tensor) -> Tensor:
         """The quantized tensor."""
@@ -54,7 +58,7 @@ class QuantizerCall:
 
     def again(self) -> QuantizerCall:
         """A call that quantizes as this one did, and changes nothing."""
-        return QuantizerCall(self.scheme, ScaleSource.TENSOR, scales=self.scales)
+        return QuantizerCall(self.scheme, ScaleSource.TENSOR, scales=self.scales, seed=self.seed)
 
     def look(self, x: Tensor) -> None:
         """Update the observer and the tally as `run` would, without making a result."""
@@ -71,6 +75,8 @@ class QuantizerCall:
         tiling, shape = scheme.tile(dense.shape, dense.stride())
         backend = kernels if x.is_cuda else reference
         scales, state_to_fill = self._find_scales(backend, dense, tiling, shape)
+        if self.stream is not None:
+            self.seed = noise.next_seed(self.stream, self.key)
         out = None
         if wants_result:
             out = torch.empty_like(dense) if dense is x else dense
@@ -87,6 +93,7 @@ class QuantizerCall:
                 state=state_to_fill,
                 unclipped=unclipped,
                 tally=self.tally,
+                seed=self.seed,
             )
         if out is None:
             return []
@@ -102,7 +109,9 @@ class QuantizerCall:
             return None, None
         if scheme.blocked:
             tiling, shape = tiling.whole(), ()
-        if self.scales is not None and self.scales.numel() == tiling.scales:
+        if not scheme.symmetric:
+            shape = (2, *shape)
+        if self.scales is not None and self.scales.numel() == tiling.scales * scheme.sides:
             return self.scales, None
         state = None if self.source is ScaleSource.TENSOR else self._state_for(shape, x.device)
         if self.source is ScaleSource.FROZEN and state is not None:
@@ -114,9 +123,9 @@ class QuantizerCall:
             self.scales = backend.measure_and_observe(x, tiling, state, scheme)
             return self.scales, None
         if tiling.elements:
-            peaks = backend.measure(x, tiling)
+            peaks = backend.measure(x, tiling, scheme.sides)
         else:
-            peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
+            peaks = x.new_zeros(tiling.scales * scheme.sides, dtype=torch.int32)
         self.share(peaks)
         self.scales = backend.observe(peaks, state, scheme)
         return self.scales, None

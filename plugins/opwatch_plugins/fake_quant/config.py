@@ -2,48 +2,27 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from opwatch.plugin import Selector
-from opwatch_plugins.fake_quant.scheme import Scheme
+from opwatch_plugins.fake_quant.compressed_rules import why_not
+from opwatch_plugins.fake_quant.rule import Rule
 
-KINDS = ("param", "input", "module", "grad")
+COMPRESSED = "compressed-tensors"
 
 
-class Rule(Scheme):
-    """Which tensors to quantize, and how."""
+class SweepOptions(BaseModel):
+    """How to measure what each tensor alone does to the model's result."""
 
-    select: Selector = Field(description="A param:, input:, module: or grad: selector.")
-    dynamic: bool = Field(
-        default=False, description="Takes each tensor's own scale, and never freezes."
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    batches: int = Field(default=2, ge=1, description="The first calls of the model to measure on.")
+    logits: bool | None = Field(
+        default=None,
+        description="Whether the output has logits along its last axis. Null goes by its name.",
     )
-    skip: bool = Field(default=False, description="Keeps these tensors from the rules below.")
-
-    def fault(self) -> str | None:
-        fault = super().fault()
-        if self.select.kind not in KINDS:
-            fault = f"only {', '.join(f'{kind}:' for kind in KINDS)} selectors can be quantized"
-        elif self.dynamic and self.observer != "abs_max":
-            fault = f"a dynamic scale has no history, so it cannot use {self.observer}"
-        return fault and f"the rule for {self.select}: {fault}"
-
-    def idle_options(self) -> list[str]:
-        """Options that were changed, although the observer does not read them."""
-        read = {"abs_max": "", "range_abs_max": "window"}.get(self.observer, "rate")
-        changed = self.model_dump(include={"window", "rate"}, exclude_defaults=True)
-        return [option for option in changed if option != read]
-
-    @cached_property
-    def is_weight(self) -> bool:
-        return bool(self.select.kind == "param")
-
-    @cached_property
-    def stateless(self) -> bool:
-        """Whether nothing is kept between calls. An activation's groups are its batch's alone."""
-        grouped = self.group_size is not None and not self.blocked and self.observer == "abs_max"
-        return self.dynamic or self.microscaled or (grouped and not self.is_weight)
 
 
 class FakeQuantConfig(BaseModel):
@@ -61,9 +40,25 @@ class FakeQuantConfig(BaseModel):
     share_scales: bool = Field(
         default=False, description="Data-parallel ranks agree on the scales of activations."
     )
-    export: bool = Field(
-        default=False, description="Writes scales and quantized weights when the run ends."
+    sweep: bool | SweepOptions = Field(
+        default=False, description="Measures what quantizing each tensor alone does to the output."
     )
+    export: bool | Literal["compressed-tensors"] = Field(
+        default=False,
+        description="When the run ends, writes scales and quantized weights, or a packed model.",
+    )
+    export_path: Path | None = Field(
+        default=None, description="Where to, in place of the plugin's folder of the run."
+    )
+
+    @model_validator(mode="after")
+    def _check_export(self) -> Self:
+        if self.export_path is not None and not self.export:
+            raise ValueError(f"export_path needs export: true or export: {COMPRESSED}")
+        for index, rule in enumerate(self.rules if self.export == COMPRESSED else ()):
+            if reason := why_not(rule):
+                raise ValueError(f"rule {index} ({rule.select}) cannot be exported: {reason}")
+        return self
 
     def first_match(self, name: str) -> int | None:
         """The rule for a tensor that no forward pass has met, going by its name."""

@@ -1,6 +1,6 @@
 """The events of `fake_quant`, for the manual and the tests. Not public, nor used to log."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -35,12 +35,45 @@ class Stats(BaseModel):
     )
 
 
+class Sweep(BaseModel):
+    """What quantizing one tensor alone did in the [sweep](fake_quant.md#the-sweep), as a mean."""
+
+    event: Literal["quant_sweep"]
+    level: Literal["info"]
+    name: str = Field(description="The tensor.")
+    rule: int = Field(description="The index of its rule.")
+    format: str = Field(description="Its format.")
+    bits: int = Field(description="The width of an element.")
+    elements: int = Field(description="Its elements in one call.")
+    batches: int = Field(description="The calls of the model that it was measured in.")
+    kl: float | None = Field(
+        description="The KL divergence from the unquantized output, in nats for each position; "
+        "null unless the output has logits."
+    )
+    output_error: float = Field(
+        description="The sum of the output's squared changes over that of its squared values."
+    )
+    loss_change: float | None = Field(description="Null unless the model returns its loss.")
+    snr_db: float = Field(description="The tensor's own, as in `quant_stats`.")
+
+
+class SweepEnd(BaseModel):
+    """Follows the `quant_sweep` events of one model."""
+
+    event: Literal["quant_sweep_end"]
+    level: Literal["info"]
+    batches: int = Field(description="The calls of the model that were measured.")
+    forward_passes: int = Field(description="Those that the sweep made.")
+    loss: float | None = Field(description="The unquantized model's, if it returns one.")
+    rules: list[dict[str, Any]] = Field(description="The rules that were swept.")
+
+
 class Export(BaseModel):
-    """The [export](fake_quant.md#export) was written at the end of the run."""
+    """The [export](fake_quant.md#saving-the-model) was written at the end of the run."""
 
     event: Literal["quant_export"]
     level: Literal["info"]
-    path: str = Field(description="The file.")
+    path: str = Field(description="The file or folder.")
 
 
 class RuleUnused(_RuleWarning):
@@ -59,6 +92,25 @@ class MaskSelected(_RuleWarning):
     """A rule has no `#` and takes a tensor with `mask` in its name."""
 
     event: Literal["quant_mask_selected"]
+
+
+class TensorWrecked(_RuleWarning):
+    """A rule leaves [little of a tensor](fake_quant.md#events). The message gives the cure."""
+
+    event: Literal["quant_tensor_wrecked"]
+    names: list[str] = Field(description="The tensors, the worst first.")
+
+
+class ExportInexact(_RuleWarning):
+    """A rule for activations has `narrow_range`, which compressed-tensors lacks."""
+
+    event: Literal["quant_export_inexact"]
+
+
+class SweepIncomplete(WarningEvent):
+    """The model raised in the sweep, or its unquantized result was not finite."""
+
+    event: Literal["quant_sweep_incomplete"]
 
 
 class NotStarted(WarningEvent):

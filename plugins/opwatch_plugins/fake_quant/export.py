@@ -12,16 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from opwatch import OpwatchError
-from opwatch_plugins.fake_quant import reference
-from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource, check_tensor, prepared
+from opwatch_plugins.fake_quant import weights
 from opwatch_plugins.fake_quant.scheme import Scheme
 
 VERSION = 1
 
 
 class Exporter:
-    """Gathers tensors on the CPU, where the arithmetic gives the same bits as on a GPU."""
+    """Gathers tensors on the CPU."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
@@ -31,7 +29,7 @@ class Exporter:
         self._described[name] = {
             "format": scheme.format,
             "bits": scheme.width,
-            "rounding": scheme.rounding if scheme.format == "int" else "half_even",
+            "rounding": scheme.ties,
             "lowest": scheme.lowest,
             "highest": scheme.highest,
             "axis": -1 if scheme.group and scheme.axis is None else scheme.axis,
@@ -42,27 +40,15 @@ class Exporter:
 
     def add_weight(self, name: str, scheme: Scheme, state: Tensor | None, weight: Tensor) -> None:
         """Without a state, the weight has its own scales."""
-        gather = getattr(weight, "full_tensor", None)  # FSDP2 shards it
-        weight = (gather() if gather else weight).detach().cpu()
-        check_tensor(weight)
-        if not weight.isfinite().all():
-            raise OpwatchError(f"cannot export {name}: it holds a NaN or an infinity")
         if not weight.numel():
             return
-        scheme = scheme.changed(dequantize=False)
-        weight = prepared(weight.contiguous(), scheme)
-        if state is None:
-            call = QuantizerCall(scheme.changed(observer="abs_max"), ScaleSource.OBSERVER)
-        else:
-            call = QuantizerCall(scheme, ScaleSource.FROZEN, state)
-        self._tensors[f"{name}/levels"] = call.run(weight).to(_level_dtype(scheme))
-        self.add_scale(name, scheme, call.state)
-        tiling, shape = scheme.tile(weight.shape, weight.stride())
-        grid = reference.grid_of(weight, tiling, scheme, self._tensors.get(f"{name}/scale"))
-        if scheme.group is None and scheme.axis is not None:  # so that it broadcasts to the levels
-            along = scheme.axis % weight.dim()
-            shape = tuple(size if axis == along else 1 for axis, size in enumerate(weight.shape))
-        self._tensors[f"{name}/step"] = grid.step.reshape(shape)
+        levels, step, zero, state = weights.levels_of(name, scheme, state, weight)
+        if zero is not None:  # so that the weight is levels * step for every reader
+            levels = levels - weights.spread(zero, scheme)
+            self._tensors[f"{name}/zero_point"] = zero.to(_level_dtype(scheme))
+        self._tensors[f"{name}/levels"] = levels.to(_level_dtype(scheme))
+        self._tensors[f"{name}/step"] = step
+        self.add_scale(name, scheme, state)
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +70,7 @@ class Exporter:
 
 def _level_dtype(scheme: Scheme) -> torch.dtype:
     if scheme.format == "int":
-        return torch.int8 if scheme.bits <= 8 else torch.int16
+        bits = scheme.bits + (not scheme.symmetric)
+        return torch.int8 if bits <= 8 else torch.int16 if bits <= 16 else torch.int32
     # E4M3 holds every E2M1 value too.
     return torch.float8_e5m2 if scheme.format == "fp8_e5m2" else torch.float8_e4m3fn

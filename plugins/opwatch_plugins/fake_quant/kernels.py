@@ -30,6 +30,9 @@ Job = cuda_struct(
     peaks=c_void_p,
     state=c_void_p,
     tally=c_void_p,
+    seed=c_void_p,
+    start=c_int64,
+    side=c_int64,
     lowest=c_float,
     highest=c_float,
     inverse_highest=c_float,
@@ -63,8 +66,10 @@ class _Variant(NamedTuple):
     dtype: str
     pack: int
     layout: str
+    sides: int = 1
     format: str = "INT"
     half_away: int = 0
+    stochastic: int = 0
     own_scales: int = 0
     output: str = "NOTHING"
     mask: int = 0
@@ -85,10 +90,10 @@ class _Walk(NamedTuple):
     job: Any  # It is cached, so a launch sets its addresses in a copy.
 
 
-def measure(x: Tensor, tiling: Tiling) -> Tensor:
-    peaks = x.new_zeros(tiling.scales, dtype=torch.int32)
+def measure(x: Tensor, tiling: Tiling, sides: int) -> Tensor:
+    peaks = x.new_zeros(tiling.scales * sides, dtype=torch.int32)
     address, size = x.data_ptr(), x.element_size()
-    for kernel, walk in _measuring(tiling, address % 16 == 0, x.dtype):
+    for kernel, walk in _measuring(tiling, address % 16 == 0, x.dtype, sides):
         job = Job.from_buffer_copy(walk.job)
         job.x, job.peaks = address + walk.start * size, peaks.data_ptr()
         kernel.launch_struct(x.get_device(), walk.blocks, THREADS, job)
@@ -114,12 +119,12 @@ def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
 def measure_and_observe(x: Tensor, tiling: Tiling, state: Tensor | None, scheme: Scheme) -> Tensor:
     """One launch in place of three for a single scale, where the host's time counts most."""
     address, device = x.data_ptr(), x.get_device()
-    launches = _measuring(tiling, address % 16 == 0, x.dtype)
+    launches = _measuring(tiling, address % 16 == 0, x.dtype, scheme.sides)
     kernel, walk = launches[0]
     single = len(launches) == 1 and walk.layout == "TENSOR" and scheme.observer in _OBSERVERS
     # A CUDA graph may be replayed on any stream, so it cannot borrow one's words.
-    if not single or torch.cuda.is_current_stream_capturing():
-        return observe(measure(x, tiling), state, scheme)
+    if not (single and scheme.symmetric) or torch.cuda.is_current_stream_capturing():
+        return observe(measure(x, tiling, scheme.sides), state, scheme)
     scale = x.new_empty(1, dtype=torch.float32)
     job = Job.from_buffer_copy(walk.job)
     job.x, job.scales = address, scale.data_ptr()
@@ -141,14 +146,15 @@ def quantize(
     state: Tensor | None = None,
     unclipped: Tensor | None = None,
     tally: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> None:
     address, size = x.data_ptr(), x.element_size()
     aligned, own = address % 16 == 0, scales is None or scheme.blocked
     if own and not _fits_one_pass(tiling, _widest_pack(aligned, x.dtype)):
-        scales, own = observe(measure(x, tiling), state, scheme), False
+        scales, own = observe(measure(x, tiling, scheme.sides), state, scheme), False
     output = "NOTHING" if out is None else "VALUES" if scheme.dequantize else "LEVELS"
-    levels = scheme.format, scheme.rounding, scheme.lowest, scheme.highest
-    extras = own, output, unclipped is not None, tally is not None
+    levels = scheme.format, scheme.sides, scheme.ties, scheme.lowest, scheme.highest
+    extras = seed is not None, own, output, unclipped is not None, tally is not None
     for kernel, walk in _quantizing(tiling, aligned, x.dtype, *levels, *extras):
         job = Job.from_buffer_copy(walk.job)
         job.x = address + walk.start * size
@@ -162,6 +168,8 @@ def quantize(
             job.state = state.data_ptr()
         if tally is not None:
             job.tally = tally.data_ptr()
+        if seed is not None:
+            job.seed, job.start = seed.data_ptr(), walk.start
         kernel.launch_struct(x.get_device(), walk.blocks, THREADS, job)
 
 
@@ -172,10 +180,15 @@ def _zeroed_words(device: int, stream: int) -> Tensor:
 
 
 @lru_cache(maxsize=4096)
-def _measuring(tiling: Tiling, aligned: bool, dtype: torch.dtype) -> list[tuple[Kernel, _Walk]]:
+def _measuring(
+    tiling: Tiling, aligned: bool, dtype: torch.dtype, sides: int
+) -> list[tuple[Kernel, _Walk]]:
+    walks = _walks(tiling, _widest_pack(aligned, dtype), reduces=True, own_scales=False)
+    for walk in walks:
+        walk.job.side = tiling.scales
     return [
-        (_kernel(_Variant(_DTYPES[dtype], walk.pack, walk.layout), "measure"), walk)
-        for walk in _walks(tiling, _widest_pack(aligned, dtype), reduces=True, own_scales=False)
+        (_kernel(_Variant(_DTYPES[dtype], walk.pack, walk.layout, sides), "measure"), walk)
+        for walk in walks
     ]
 
 
@@ -185,9 +198,11 @@ def _quantizing(
     aligned: bool,
     dtype: torch.dtype,
     format: str,
-    rounding: str,
+    sides: int,
+    ties: str,
     lowest: float,
     highest: float,
+    stochastic: bool,
     own_scales: bool,
     output: str,
     mask: bool,
@@ -199,8 +214,10 @@ def _quantizing(
             _DTYPES[dtype],
             walk.pack,
             walk.layout,
+            sides,
             format.upper(),
-            int(rounding == "half_away"),
+            int(ties == "half_away"),
+            int(stochastic),
             group_packs if own_scales else 0,
             output,
             int(mask),
@@ -209,7 +226,7 @@ def _quantizing(
 
     walks = _walks(tiling, _widest_pack(aligned, dtype), tally, own_scales)
     for job in (walk.job for walk in walks):
-        job.lowest, job.highest = lowest, highest
+        job.lowest, job.highest, job.side = lowest, highest, tiling.scales
         job.inverse_highest, job.lowest_ratio = 1 / highest, lowest / highest
     return [(_kernel(variant(walk), "quantize"), walk) for walk in walks]
 

@@ -4,8 +4,10 @@
 #define DTYPE BFLOAT16
 #define PACK 8           // elements in one load: up to 16 bytes' worth
 #define LAYOUT CHANNELS
+#define SIDES 2          // 2 with a zero point
 #define FORMAT INT
-#define HALF_AWAY true
+#define HALF_AWAY false
+#define STOCHASTIC true
 #define OWN_SCALES 0     // nonzero: groups are scaled by their own values; their length in packs
 #define OUTPUT VALUES
 #define MASK true
@@ -48,6 +50,9 @@ struct Job {
   int* peaks;
   float* state;
   double* tally;
+  const u64* seed;
+  i64 start;  // the place of x[0] in the whole tensor
+  i64 side;   // from a scale, peak or state above zero to its fellow below
   float lowest, highest, inverse_highest, lowest_ratio;
   i64 observer;
   double rate;
@@ -114,13 +119,65 @@ __device__ void store(const Job& job, i64 index, const float* values) {
 
 // ---- Arithmetic
 
-// `largest` starts at -1. Adding x * 0 turns an infinity into NaN, which fmaxf passes over.
-__device__ float larger_finite(float largest, float x) { return fmaxf(largest, fabsf(fmaf(x, 0.0f, x))); }
+// The largest finite |x| or, with two sides, the largest finite x and -x.
+struct Extent {
+  float sides[SIDES];
 
-__device__ float largest_finite(float largest, const Pack& pack) {
-  for (int k = 0; k < PACK; ++k) largest = larger_finite(largest, element(pack, k));
-  return largest;
-}
+  __device__ static Extent empty() {
+    Extent extent;
+    for (float& side : extent.sides) side = __uint_as_float(0xff800000u);
+    return extent;
+  }
+
+  __device__ bool found() const { return sides[0] >= -FLOAT_MAX; }
+  __device__ float magnitude(int side) const { return fabsf(fmaxf(sides[side], 0.0f)); }
+
+  // Adding x * 0 turns an infinity into NaN, which fmaxf passes over.
+  __device__ void add(float x) {
+    x = fmaf(x, 0.0f, x);
+    for (int s = 0; s < SIDES; ++s) sides[s] = fmaxf(sides[s], SIDES == 1 ? fabsf(x) : s ? -x : x);
+  }
+
+  __device__ void add(const Pack& pack) {
+    for (int k = 0; k < PACK; ++k) add(element(pack, k));
+  }
+
+  __device__ void add(const Extent& other) {
+    for (int s = 0; s < SIDES; ++s) sides[s] = fmaxf(sides[s], other.sides[s]);
+  }
+
+  __device__ void share_among(int lanes) {
+    for (int step = 1; step < lanes; step *= 2)
+      for (float& side : sides) side = fmaxf(side, __shfl_xor_sync(~0u, side, step));
+  }
+};
+
+// Mirrors `uniform` in noise.py.
+struct Noise {
+  unsigned low = 0, high = 0;
+
+  __device__ Noise(const Job& job) {
+    if constexpr (STOCHASTIC) {
+      u64 mixed = __ldg(job.seed) * 0x9e3779b97f4a7c15ull;
+      mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9ull;
+      mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111ebull;
+      mixed ^= mixed >> 31;
+      low = mixed, high = mixed >> 32;
+    }
+  }
+
+  // For element `k` of a pack. Only a launch with packs of one element starts inside the tensor.
+  __device__ float uniform(const Job& job, u64 index, int k) const {
+    const unsigned quad = PACK == 1 ? (job.start + index) / 4 : (unsigned)index * (PACK / 4) + k / 4;
+    const int turns = PACK == 1 ? (job.start + index) % 4 : k % 4;
+    unsigned word = quad * 0x61c88647u + low;
+    word = (word ^ word >> 16) * 0x21f0aaadu;
+    word = (word ^ word >> 15 ^ high) * 0x735a2d97u;
+    word ^= word >> 15;
+    for (int turn = 0; turn < turns; ++turn) word *= 0x2c9277b5u;
+    return __uint_as_float(__funnelshift_r(word, 0x7f, 9)) - 1.0f;  // its high bits, as a mantissa
+  }
+};
 
 __device__ float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
 __device__ float power_of_two(float x) { return __int_as_float(__float_as_int(x) & 0x7f800000); }
@@ -130,11 +187,30 @@ __device__ float nearest(float magnitude, int mantissa_bits, float smallest_norm
   return fmaf(binade, -lift, fmaf(binade, lift, magnitude));
 }
 
+// Both sums round towards zero, so the result is the level at or below their exact value.
+__device__ float by_chance(float magnitude, int mantissa_bits, float smallest_normal, float chance) {
+  const float gap = fmaxf(power_of_two(magnitude), smallest_normal) * (1.0f / (1 << mantissa_bits));
+  return fmaf(gap, -0x1p23f, __fmaf_rz(gap, 0x1p23f, __fmaf_rz(gap, chance, magnitude)));
+}
+
+// `shift` is a factor that keeps `restore` from overflowing or, with two sides, the zero point.
 struct Grid { float multiplier, step, shift, threshold; };
 
-__device__ Grid grid_of(const Job& job, float scale) {
-  const float highest = job.highest;
-  if constexpr (FORMAT == INT) {
+__device__ Extent scales_at(const Job& job, i64 index) {
+  Extent scales;
+  for (int s = 0; s < SIDES; ++s) scales.sides[s] = job.scales[index + s * job.side];
+  return scales;
+}
+
+__device__ Grid grid_of(const Job& job, const Extent& scales) {
+  const float highest = job.highest, scale = scales.sides[0];
+  if constexpr (SIDES == 2) {
+    // Division is slow on zeros, which are what a ReLU leaves below zero.
+    const float below = scales.sides[SIDES - 1], span = fminf(scale + below, FLOAT_MAX);
+    const float step = span > 0.0f ? fmaxf((span > 0.0f ? span : 1.0f) / (highest - job.lowest), 0x1p-126f) : 0x1p-126f;
+    const float steps_below = rintf((below > 0.0f ? below : step * 0.25f) / step);
+    return {1.0f / step, step, fminf(steps_below + job.lowest, highest), fmaxf(scale, below)};
+  } else if constexpr (FORMAT == INT) {
     const float multiplier = highest * (1.0f / (scale <= 1e-30f ? scale + 1e-6f : scale));
     return {HALF_AWAY && scale == 0.0f ? 0.0f : multiplier, scale * (scale > 1.0f ? 0x1p-64f : 0x1p64f),
             scale > 1.0f ? 0x1p64f : 0x1p-64f, scale};
@@ -153,26 +229,44 @@ __device__ Grid grid_of(const Job& job, float scale) {
   }
 }
 
-// The grid of a group whose largest finite magnitude is `largest`. One thread keeps the scale.
-__device__ Grid own_grid(const Job& job, float largest, bool keeper, i64 index) {
-  if (!BLOCKED && job.state && keeper && largest >= 0.0f) job.state[index] = largest;
-  return grid_of(job, fmaxf(largest, 0.0f));
+// The grid of a group, from its own values. One thread keeps the scale.
+__device__ Grid own_grid(const Job& job, const Extent& extent, bool keeper, i64 index) {
+  Extent scales;
+  for (int s = 0; s < SIDES; ++s) {
+    scales.sides[s] = extent.magnitude(s);
+    if (!BLOCKED && job.state && keeper && extent.found()) job.state[index + s * job.side] = scales.sides[s];
+  }
+  return grid_of(job, scales);
 }
 
-__device__ float round_to_level(const Job& job, float scaled) {
-  if constexpr (FORMAT == INT) {
-    const float clamped = clamp(scaled, job.lowest, job.highest);
-    return HALF_AWAY ? truncf(clamped + copysignf(0x1.fffffep-2f, clamped)) : rintf(clamped);
+__device__ float whole(float x, float chance) {
+  if constexpr (STOCHASTIC) return truncf(__fadd_rz(x, copysignf(chance, x)));
+  else return HALF_AWAY ? truncf(x + copysignf(0x1.fffffep-2f, x)) : rintf(x);
+}
+
+__device__ float round_to_level(const Job& job, const Grid& grid, float scaled, float chance) {
+  if constexpr (SIDES == 2) {
+    return clamp(whole(scaled, chance) + grid.shift, job.lowest, job.highest);
+  } else if constexpr (FORMAT == INT) {
+    return whole(clamp(scaled, job.lowest, job.highest), chance);
+  } else {
+    constexpr bool E4M3 = FORMAT == FP8_E4M3 || FORMAT == MXFP8;
+    constexpr int BITS = FORMAT == FP8_E5M2 ? 2 : E4M3 ? 3 : 1;
+    constexpr float NORMAL = FORMAT == FP8_E5M2 ? 0x1p-14f : E4M3 ? 0x1p-6f : 1.0f;
+    const float magnitude = fminf(fabsf(scaled), job.highest);
+    return copysignf(STOCHASTIC ? by_chance(magnitude, BITS, NORMAL, chance) : nearest(magnitude, BITS, NORMAL), scaled);
   }
-  const float magnitude = fminf(fabsf(scaled), job.highest);
-  if constexpr (FORMAT == FP8_E5M2) return copysignf(nearest(magnitude, 2, 0x1p-14f), scaled);
-  if constexpr (FORMAT == FP8_E4M3 || FORMAT == MXFP8) return copysignf(nearest(magnitude, 3, 0x1p-6f), scaled);
-  return copysignf(nearest(magnitude, 1, 1.0f), scaled);
+}
+
+__device__ bool is_clipped(const Job& job, const Grid& grid, float x, float scaled) {
+  if constexpr (SIDES == 2) return rintf(scaled) + grid.shift > job.highest || rintf(scaled) + grid.shift < job.lowest;
+  else if constexpr (BLOCKED) return fabsf(scaled) > job.highest;
+  else return x > grid.threshold || x < grid.threshold * job.lowest_ratio;
 }
 
 __device__ float restore(const Job& job, const Grid& grid, float level) {
-  float value = level * grid.step;
-  if constexpr (FORMAT == INT) {
+  float value = (SIDES == 2 ? level - grid.shift : level) * grid.step;
+  if constexpr (FORMAT == INT && SIDES == 1) {
     // One correction makes this the exact quotient, for every divisor 2^k - 1 up to 32767.
     const float highest = job.highest, inverse = job.inverse_highest, estimate = value * inverse;
     value = fmaf(-fmaf(highest, estimate, -value), inverse, estimate) * grid.shift;
@@ -215,17 +309,16 @@ struct Tally {
 };
 
 // `grids` has one grid for the pack or, under COLUMNS and STACKS, one for each element.
-__device__ void quantize_pack(const Job& job, i64 index, const Pack& pack, const Grid* grids, Tally& tally) {
+__device__ void quantize_pack(const Job& job, i64 index, const Pack& pack, const Grid* grids, const Noise& noise, Tally& tally) {
   float results[PACK];
   u64 unclipped = 0;
 #pragma unroll
   for (int k = 0; k < PACK; ++k) {
     const Grid& grid = grids[LAYOUT == COLUMNS || LAYOUT == STACKS ? k : 0];
     const float x = element(pack, k), scaled = x * grid.multiplier;
-    const float level = round_to_level(job, scaled), restored = restore(job, grid, level);
-    const bool finite = fabsf(x) <= FLOAT_MAX;
-    const bool clipped = BLOCKED ? fabsf(scaled) > job.highest
-                                 : x > grid.threshold || x < grid.threshold * job.lowest_ratio;
+    const float level = round_to_level(job, grid, scaled, noise.uniform(job, index, k));
+    const float restored = restore(job, grid, level);
+    const bool finite = fabsf(x) <= FLOAT_MAX, clipped = is_clipped(job, grid, x, scaled);
     results[k] = !finite ? x : OUTPUT == LEVELS ? level : restored;
     unclipped |= (u64)!(finite && clipped) << 8 * k;
     if constexpr (TALLY) {
@@ -242,10 +335,13 @@ __device__ void quantize_pack(const Job& job, i64 index, const Pack& pack, const
 
 // ---- Observing
 
-__device__ void raise_peak(int* peak, float largest) {
-  const int value = __float_as_int(largest) + 1;
-  // Many blocks feed the peak of a channel, and few of them raise it.
-  if (largest >= 0.0f && (LAYOUT == GROUPS || value > *peak)) atomicMax(peak, value);
+__device__ void raise_peaks(const Job& job, i64 index, const Extent& extent) {
+  for (int s = 0; s < SIDES; ++s) {
+    int* peak = job.peaks + index + s * job.side;
+    const int value = __float_as_int(extent.magnitude(s)) + 1;
+    // Many blocks feed the peak of a channel, and few of them raise it.
+    if (extent.found() && (LAYOUT == GROUPS || value > *peak)) atomicMax(peak, value);
+  }
 }
 
 // The scale that follows from a peak. `state` has a row of `count` floats for each number that the
@@ -295,51 +391,49 @@ struct Place {
   }
 };
 
-__device__ float largest_among(int lanes, float largest) {
-  for (int step = 1; step < lanes; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
-  return largest;
-}
-
 __device__ void measure_span(const Job& job, i64 start, const Pack* packs) {
   const int lane = threadIdx.x % 32;
   if (const Place place(job, start); place.left >= SPAN) {
-    float largest = -1.0f;
-    for (int d = 0; d < DEPTH; ++d) largest = largest_finite(largest, packs[d]);
-    largest = largest_among(32, largest);
-    if (lane == 0) raise_peak(job.peaks + place.scale, largest);
+    Extent extent = Extent::empty();
+    for (int d = 0; d < DEPTH; ++d) extent.add(packs[d]);
+    extent.share_among(32);
+    if (lane == 0) raise_peaks(job, place.scale, extent);
     return;
   }
 #pragma unroll
   for (int d = 0; d < DEPTH; ++d) {
     const Place place(job, start + d * 32 + lane);
     const int reach = place.left < 32 ? place.left : 32;
-    float largest = largest_finite(-1.0f, packs[d]);
+    Extent extent = Extent::empty();
+    extent.add(packs[d]);
     for (int step = 1; step < 32; step *= 2) {
-      const float other = __shfl_down_sync(~0u, largest, step);
-      if (step < reach) largest = fmaxf(largest, other);
+      for (float& side : extent.sides) {
+        const float other = __shfl_down_sync(~0u, side, step);
+        if (step < reach) side = fmaxf(side, other);
+      }
     }
-    if (lane == 0 || place.left == job.run.value) raise_peak(job.peaks + place.scale, largest);
+    if (lane == 0 || place.left == job.run.value) raise_peaks(job, place.scale, extent);
   }
 }
 
 __device__ void measure_runs(const Job& job) {
   const int lane = threadIdx.x % 32;
-  float overall = -1.0f;
+  Extent overall = Extent::empty();
   // Backwards: the end was written last, and the start is quantized first, so both are in cache.
   for (i64 tile = (job.packs - 1) / TILE - blockIdx.x; tile >= 0; tile -= gridDim.x) {
     Pack packs[DEPTH];
     load_span(job, span_start(tile) + lane, packs);
     if constexpr (LAYOUT != TENSOR) measure_span(job, span_start(tile), packs);
-    else for (const Pack& pack : packs) overall = largest_finite(overall, pack);
+    else for (const Pack& pack : packs) overall.add(pack);
   }
   if constexpr (LAYOUT == TENSOR) {
-    __shared__ float warps[WARPS];
-    overall = largest_among(32, overall);
+    __shared__ Extent warps[WARPS];
+    overall.share_among(32);
     if (lane == 0) warps[threadIdx.x / 32] = overall;
     __syncthreads();
-    for (int warp = 0; warp < WARPS; ++warp) overall = fmaxf(overall, warps[warp]);
+    for (int warp = 0; warp < WARPS; ++warp) overall.add(warps[warp]);
     if (threadIdx.x != 0) return;
-    raise_peak(job.peaks, overall);
+    raise_peaks(job, 0, overall);
     if (job.scales) observe_in_last_block(job);
   }
 }
@@ -349,25 +443,28 @@ __device__ void quantize_runs(const Job& job, Tally& tally) {
     const i64 first = span_start(tile) + threadIdx.x % 32;
     Pack packs[DEPTH];
     load_span(job, first, packs);
+    const Noise noise(job);
     Grid grids[DEPTH];
     if constexpr (OWN_SCALES != 0) {
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d) {
-        const float largest = largest_among(GROUP_PACKS, largest_finite(-1.0f, packs[d]));
-        grids[d] = own_grid(job, largest, threadIdx.x % GROUP_PACKS == 0, (u64)(first + d * 32) / GROUP_PACKS);
+        Extent extent = Extent::empty();
+        extent.add(packs[d]);
+        extent.share_among(GROUP_PACKS);
+        grids[d] = own_grid(job, extent, threadIdx.x % GROUP_PACKS == 0, (u64)(first + d * 32) / GROUP_PACKS);
       }
     } else if (const Place place(job, min(span_start(tile), job.packs - 1)); LAYOUT == TENSOR || place.left >= SPAN) {
-      const Grid common = grid_of(job, job.scales[LAYOUT == TENSOR ? 0 : place.scale]);
+      const Grid common = grid_of(job, scales_at(job, LAYOUT == TENSOR ? 0 : place.scale));
       for (Grid& grid : grids) grid = common;
     } else {
-      float scales[DEPTH];  // loaded together, since a division's branch would keep the loads apart
-      for (int d = 0; d < DEPTH; ++d) scales[d] = job.scales[first + d * 32 < job.packs ? Place(job, first + d * 32).scale : 0];
+      Extent scales[DEPTH];  // loaded together, since a division's branch would keep the loads apart
+      for (int d = 0; d < DEPTH; ++d) scales[d] = scales_at(job, first + d * 32 < job.packs ? Place(job, first + d * 32).scale : 0);
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d) grids[d] = grid_of(job, scales[d]);
     }
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d)
-      if (first + d * 32 < job.packs) quantize_pack(job, first + d * 32, packs[d], grids + d, tally);
+      if (first + d * 32 < job.packs) quantize_pack(job, first + d * 32, packs[d], grids + d, noise, tally);
   }
 }
 
@@ -399,19 +496,19 @@ struct Strip {
     }
   }
 
-  // The largest finite magnitude in the column that this thread looks after.
-  __device__ float largest(const Job& job) const {
-    __shared__ float warps[WARPS][32 * PACK + 32];  // padded, against bank conflicts
-    float columns[PACK];
-    for (float& column : columns) column = -1.0f;
+  // That of the column which this thread looks after.
+  __device__ Extent extent(const Job& job) const {
+    __shared__ Extent warps[WARPS][32 * PACK + 32];  // padded, against bank conflicts
+    Extent columns[PACK];
+    for (Extent& column : columns) column = Extent::empty();
     walk(job, [&](i64, const Pack& pack) {
-      for (int k = 0; k < PACK; ++k) columns[k] = larger_finite(columns[k], element(pack, k));
+      for (int k = 0; k < PACK; ++k) columns[k].add(element(pack, k));
     });
     for (int k = 0; k < PACK; ++k) warps[threadIdx.x / 32][threadIdx.x % 32 * (PACK + 1) + k] = columns[k];
     __syncthreads();
-    float result = -1.0f;
+    Extent result = Extent::empty();
     for (int warp = 0; warp < WARPS && scale >= 0; ++warp)
-      result = fmaxf(result, warps[warp][threadIdx.x + threadIdx.x / PACK]);
+      result.add(warps[warp][threadIdx.x + threadIdx.x / PACK]);
     return result;
   }
 };
@@ -419,14 +516,15 @@ struct Strip {
 __device__ void quantize_columns(const Job& job, Tally& tally) {
   __shared__ Grid shared[32 * PACK + 32];
   const Strip strip(job);
-  const float largest = OWN_SCALES ? strip.largest(job) : 0.0f;
+  const Noise noise(job);
+  const Extent extent = OWN_SCALES ? strip.extent(job) : Extent::empty();
   if (strip.scale >= 0)
     shared[threadIdx.x + threadIdx.x / PACK] =
-        OWN_SCALES ? own_grid(job, largest, true, strip.scale) : grid_of(job, job.scales[strip.scale]);
+        OWN_SCALES ? own_grid(job, extent, true, strip.scale) : grid_of(job, scales_at(job, strip.scale));
   __syncthreads();
   Grid grids[PACK];
   for (int k = 0; k < PACK; ++k) grids[k] = shared[threadIdx.x % 32 * (PACK + 1) + k];
-  strip.walk(job, [&](i64 index, const Pack& pack) { quantize_pack(job, index, pack, grids, tally); });
+  strip.walk(job, [&](i64 index, const Pack& pack) { quantize_pack(job, index, pack, grids, noise, tally); });
 }
 
 // ---- Stacks: a thread takes one pack from each row of a slab. `run` is the packs in a row.
@@ -438,22 +536,23 @@ __device__ void quantize_stacks(const Job& job, Tally& tally) {
   Pack packs[GROUP_PACKS];
 #pragma unroll
   for (int row = 0; row < GROUP_PACKS; ++row) packs[row] = load(job, first + row * job.run.value, true);
+  const Noise noise(job);
   Grid grids[PACK];
 #pragma unroll
   for (int k = 0; k < PACK; ++k) {
-    float largest = -1.0f;
+    Extent extent = Extent::empty();
 #pragma unroll
-    for (const Pack& pack : packs) largest = larger_finite(largest, element(pack, k));
-    grids[k] = own_grid(job, largest, true, stack * PACK + k);
+    for (const Pack& pack : packs) extent.add(element(pack, k));
+    grids[k] = own_grid(job, extent, true, stack * PACK + k);
   }
 #pragma unroll
-  for (int row = 0; row < GROUP_PACKS; ++row) quantize_pack(job, first + row * job.run.value, packs[row], grids, tally);
+  for (int row = 0; row < GROUP_PACKS; ++row) quantize_pack(job, first + row * job.run.value, packs[row], grids, noise, tally);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) measure(const Job job) {
   if constexpr (LAYOUT == COLUMNS) {
     const Strip strip(job);
-    raise_peak(job.peaks + strip.scale, strip.largest(job));
+    raise_peaks(job, strip.scale, strip.extent(job));
   } else {
     measure_runs(job);
   }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opwatch.plugin import CheckpointLog
+from opwatch_plugins.fake_quant import noise
 from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, Rounding, Scheme
 
@@ -17,10 +18,12 @@ class FakeQuantizer(nn.Module):
     """Rounds a tensor to a low-precision format, and passes its gradient straight through.
 
     The observer is updated in training mode and frozen in evaluation mode. The options are those
-    of a `fake_quant` rule: see docs/fake_quant.md.
+    of a `fake_quant` rule: see docs/fake_quant.md. Stochastic rounding starts from `seed`, or
+    else from the state of PyTorch's generator, which it leaves as it is.
     """
 
     state: Tensor
+    stream: Tensor
 
     def __init__(
         self,
@@ -36,6 +39,8 @@ class FakeQuantizer(nn.Module):
         dequantize: bool = True,
         *,
         zero_clipped_grad: bool = False,
+        symmetric: bool = True,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         try:
@@ -51,6 +56,7 @@ class FakeQuantizer(nn.Module):
                 rate=rate,
                 dequantize=dequantize,
                 zero_clipped_grad=zero_clipped_grad,
+                symmetric=symmetric,
             )
         except pydantic.ValidationError as error:
             faults = (
@@ -62,6 +68,9 @@ class FakeQuantizer(nn.Module):
             raise QuantizerError(f"FakeQuantizer: {'; '.join(faults)}") from None
         self._checkpointed: CheckpointLog[QuantizerCall] = CheckpointLog()
         self.register_buffer("state", torch.zeros(0, dtype=torch.int32))
+        if rounding == "stochastic":
+            origin = torch.get_rng_state().tolist() if seed is None else seed
+            self.register_buffer("stream", torch.tensor(noise.key_of(str(origin))))
         self.register_load_state_dict_pre_hook(_make_room)
 
     @property
@@ -82,6 +91,8 @@ class FakeQuantizer(nn.Module):
         call = QuantizerCall(
             self._scheme, ScaleSource.OBSERVER if self.training else ScaleSource.FROZEN, state
         )
+        if self.training and self._scheme.rounding == "stochastic":
+            call.stream = self.stream = noise.moved(self.stream, x.device)
         result = call.run(x)
         self._checkpointed.record(call.again())
         if call.state is not state and call.state is not None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opwatch_plugins.fake_quant import noise
 from opwatch_plugins.fake_quant.scheme import E4M3, ELEMENTS, Minifloat, Scheme, Tiling
 
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -23,16 +24,24 @@ class Grid(NamedTuple):
 
     multiplier: Tensor  # from a value to a level
     step: Tensor  # from a level to a value
-    threshold: Tensor  # the value of the highest level
+    threshold: Tensor  # the value of the highest level; with a zero point, the larger side's scale
+    zero: Tensor | None = None  # the level that stands for 0
 
 
-def measure(x: Tensor, tiling: Tiling) -> Tensor:
+def measure(x: Tensor, tiling: Tiling, sides: int) -> Tensor:
     """The largest finite magnitude under each scale, as a *peak*.
 
     A peak is that float32's bits plus one, or 0 where nothing is finite. Peaks order as integers.
+    With two sides, those of the positive values come first, then those of the negative ones.
     """
-    magnitudes = _tiled(x, tiling).abs().nan_to_num_(-1.0, -1.0)
-    largest = magnitudes.amax(1 if tiling.grouped else (0, 2)).float().flatten()
+    values, axes = _tiled(x, tiling), 1 if tiling.grouped else (0, 2)
+    if sides == 1:
+        largest = values.abs().nan_to_num_(-1.0, -1.0).amax(axes).float().flatten()
+    else:
+        none = -torch.inf
+        ends = [side.nan_to_num(none, none, none).amax(axes) for side in (values, -values)]
+        both = torch.stack(ends).float().flatten()
+        largest = both.clamp(min=0).abs_().masked_fill_(both == none, -1.0)
     return (largest.view(torch.int32) + 1).clamp_(min=0)
 
 
@@ -60,7 +69,7 @@ def observe(peaks: Tensor, state: Tensor | None, scheme: Scheme) -> Tensor:
 
 
 def measure_and_observe(x: Tensor, tiling: Tiling, state: Tensor | None, scheme: Scheme) -> Tensor:
-    return observe(measure(x, tiling), state, scheme)
+    return observe(measure(x, tiling, scheme.sides), state, scheme)
 
 
 def quantize(
@@ -73,18 +82,21 @@ def quantize(
     state: Tensor | None = None,
     unclipped: Tensor | None = None,
     tally: Tensor | None = None,
+    seed: Tensor | None = None,
 ) -> None:
     """Quantize `x` into `out`, which has the same strides and may be `x`.
 
     Without `scales`, each group is scaled by its own largest magnitude, which an `abs_max`
     observer's `state` takes down. For nvfp4, `scales` is the one scale of the whole tensor.
+    With a `seed`, rounding is stochastic.
     """
     source = _tiled(x, tiling)
     values = source.float()
     grid = grid_of(x, tiling, scheme, scales, state)
     finite = values.abs() <= FLOAT_MAX
     scaled = values * grid.multiplier
-    levels = _round(scaled, scheme)
+    chance = None if seed is None else noise.uniform(seed, tiling.elements).view(scaled.shape)
+    levels = _round(scaled, grid, scheme, chance)
     largest = torch.finfo(x.dtype).max
     restored = _restore(levels, grid, scheme).clamp_(-largest, largest).to(x.dtype)
     if unclipped is not None or tally is not None:
@@ -107,11 +119,15 @@ def grid_of(
         scale = measure_and_observe(x, tiling, state, scheme)
     else:
         scale = scales
-    scale = scale.view((tiling.outer, 1, tiling.inner) if tiling.grouped else (1, -1, 1))
+    shape = (tiling.outer, 1, tiling.inner) if tiling.grouped else (1, tiling.length, 1)
+    if not scheme.symmetric:
+        above, below = scale.view(2, *shape)
+        return _grid_with_zero_point(above, below, scheme)
+    scale = scale.view(shape)
     highest = scale.new_full((), scheme.highest)
     if scheme.format == "int":
         multiplier = highest * torch.where(scale <= 1e-30, scale + 1e-6, scale).reciprocal()
-        if scheme.rounding == "half_away":
+        if scheme.ties == "half_away":
             multiplier = multiplier.where(scale > 0, 0)  # Paddle clips to the scale first
         return Grid(multiplier, scale / highest, scale)
     if not scheme.blocked:
@@ -124,6 +140,14 @@ def grid_of(
         block = _nearest((scale / highest / unit).clamp_(E4M3.smallest_normal, E4M3.largest), E4M3)
         step, multiplier = unit * block, unit.reciprocal() / block
     return Grid(multiplier, step, (step * highest).clamp_(max=FLOAT_MAX))
+
+
+def _grid_with_zero_point(above: Tensor, below: Tensor, scheme: Scheme) -> Grid:
+    """In the order of operations of torchao's `choose_qparams_affine`."""
+    steps = above.new_full((), scheme.highest - scheme.lowest)
+    step = ((above + below).clamp_(max=FLOAT_MAX) / steps).clamp_(min=2.0**-126)
+    zero = ((below / step).round_() + scheme.lowest).clamp_(max=scheme.highest)
+    return Grid(step.reciprocal(), step, above.maximum(below), zero)
 
 
 def _tiled(x: Tensor, tiling: Tiling) -> Tensor:
@@ -143,16 +167,35 @@ def _nearest(magnitude: Tensor, element: Minifloat) -> Tensor:
     return (magnitude + large).sub_(large)
 
 
-def _round(scaled: Tensor, scheme: Scheme) -> Tensor:
+def _whole_by_chance(x: Tensor, chance: Tensor) -> Tensor:
+    """|x| + chance, rounded down as if the sum were exact, with the sign of `x`."""
+    magnitude = x.abs()
+    whole = magnitude.floor()
+    return whole.add_(magnitude.sub_(whole) >= 1 - chance).copysign_(x)
+
+
+def _round(scaled: Tensor, grid: Grid, scheme: Scheme, chance: Tensor | None) -> Tensor:
+    if grid.zero is not None:
+        whole = scaled.round() if chance is None else _whole_by_chance(scaled, chance)
+        return whole.add_(grid.zero).clamp_(scheme.lowest, scheme.highest)
     clamped = scaled.clamp(scheme.lowest, scheme.highest)
     if scheme.format != "int":
-        return _nearest(clamped.abs_(), ELEMENTS[scheme.format]).copysign_(scaled)
-    if scheme.rounding == "half_even":
+        element = ELEMENTS[scheme.format]
+        if chance is None:
+            return _nearest(clamped.abs_(), element).copysign_(scaled)
+        binade = _power_of_two(clamped).clamp_(min=element.smallest_normal)
+        gap = binade.mul_(2.0**-element.mantissa_bits)
+        return _whole_by_chance(clamped.div_(gap), chance).mul_(gap)
+    if chance is not None:
+        return _whole_by_chance(clamped, chance)
+    if scheme.ties == "half_even":
         return clamped.round_()
     return clamped.abs_().add_(_BELOW_HALF).trunc_().copysign_(scaled)
 
 
 def _restore(levels: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    if grid.zero is not None:
+        return (levels - grid.zero).mul_(grid.step)
     if scheme.format != "int":
         return levels * grid.step
     # Paddle's (level * scale) / highest, moved by a power of two so that it cannot overflow.
@@ -164,6 +207,9 @@ def _restore(levels: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
 def _clipped(values: Tensor, scaled: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
     if scheme.blocked:
         return scaled.abs() > scheme.highest
+    if grid.zero is not None:
+        nearest = scaled.round().add_(grid.zero)
+        return (nearest > scheme.highest) | (nearest < scheme.lowest)
     floor = grid.threshold * (scheme.lowest / scheme.highest)
     return (values > grid.threshold) | (values < floor)
 

@@ -34,7 +34,7 @@ BLOCK_SIZES = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 
 Format = Literal["int", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"]
 Observer = Literal["abs_max", "range_abs_max", "moving_average_abs_max", "ema_abs_max"]
-Rounding = Literal["half_away", "half_even"]
+Rounding = Literal["half_away", "half_even", "stochastic"]
 
 
 class Tiling(NamedTuple):
@@ -69,7 +69,10 @@ class Scheme(BaseModel):
     bits: int = Field(default=8, description="The width of an integer, from 2 to 16.")
     format: Format = Field(default="int", description="The number format.")
     observer: Observer = Field(default="abs_max", description="How the scale follows the data.")
-    rounding: Rounding = Field(default="half_away", description="Where an integer's ties go.")
+    rounding: Rounding = Field(
+        default="half_away", description="Where a symmetric integer's ties go, or stochastic."
+    )
+    symmetric: bool = Field(default=True, description="False gives integers a zero point.")
     narrow_range: bool = Field(default=True, description="Leaves out the most negative integer.")
     axis: int | None = Field(
         default=None, description="Has one scale for each index, or has groups or blocks along it."
@@ -98,6 +101,8 @@ class Scheme(BaseModel):
             return f"bits must be from 2 to 16, not {self.bits}"
         if self.bits not in (8, self.width):
             return f"{self.format} has {self.width} bits, not {self.bits}: leave bits out"
+        if not self.symmetric and self.format != "int":
+            return f"only integers have zero points, not {self.format}: leave symmetric out"
         if self.group_size is not None and self.group_size < 1:
             return f"group_size must be at least 1, not {self.group_size}"
         if self.group_size not in (None, self.group):
@@ -124,7 +129,19 @@ class Scheme(BaseModel):
 
     @cached_property
     def lowest(self) -> float:
-        return -self.highest - (self.format == "int" and not self.narrow_range)
+        narrow = self.format != "int" or (self.narrow_range and self.symmetric)
+        return -self.highest - (not narrow)
+
+    @cached_property
+    def sides(self) -> int:
+        """A range has one scale or, with a zero point, one above zero and then one below."""
+        return 1 if self.symmetric else 2
+
+    @cached_property
+    def ties(self) -> Rounding:
+        """How it rounds to the nearest level, as a stochastic scheme does outside training."""
+        away = self.format == "int" and self.symmetric and self.rounding == "half_away"
+        return "half_away" if away else "half_even"
 
     @cached_property
     def group(self) -> int | None:
