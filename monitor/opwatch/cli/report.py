@@ -17,6 +17,10 @@ def report(
     html: Annotated[
         Path | None, typer.Option("--html", metavar="FILE", help="Also write a page with charts.")
     ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option("--bits", metavar="N", help="From a sweep, give rules that average N bits."),
+    ] = None,
 ) -> None:
     """Say what ran, and what went wrong first."""
     from opwatch.analysis.database import for_command
@@ -29,7 +33,7 @@ def report(
     with for_command() as database, database.progress.shown():
         folder = Folder(database, run_dir, unneeded=page.UNNEEDED if html else verdict.UNNEEDED)
         folder.check(["stats"] if html else [])
-        found = verdict.reach(folder)
+        found = verdict.reach(folder, bits)
         content = page.render(folder, found) if html else b""
     print(json.dumps(plain(found), indent=2) if as_json else text.render(found))
     if html is not None:

@@ -12,7 +12,7 @@ import jinja2
 
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import wording
+from opwatch.analysis.report import sweep, wording
 from opwatch.analysis.report.charts import Charts
 from opwatch.analysis.wording import one_line
 from opwatch.encoding import plain
@@ -70,6 +70,7 @@ def body(
     return _template("body.html").render(
         verdict=verdict,
         wording=wording,
+        sweep_cells=sweep.cells,
         name=folder.path.absolute().name,
         findings=_gravest_first(verdict)[: max(int(MOST_FINDINGS * detail), 2)],
         problems=_problems(folder.database, int(MOST_PROBLEMS * detail)),

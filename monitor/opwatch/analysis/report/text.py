@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from opwatch.analysis.database import Row
-from opwatch.analysis.report import wording
+from opwatch.analysis.report import sweep, wording
 from opwatch.analysis.wording import aligned, counted, one_line, ranges
 
 SHOWN = 5  # of each list
@@ -18,7 +18,7 @@ def render(verdict: Row) -> str:
         [title, *_labelled(wording.facts(verdict))],
         _failure(verdict),
         _warnings(verdict),
-        _quantization(verdict["quantization"]),
+        [*sweep.lines(verdict["sweeps"])] or _quantization(verdict["quantization"]),
         (f"note: {one_line(notice, 500)}" for notice in verdict["notices"][:SHOWN]),
     )
     return "\n\n".join(filter(None, map("\n".join, sections)))

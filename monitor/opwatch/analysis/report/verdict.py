@@ -7,6 +7,7 @@ from dataclasses import asdict
 from opwatch.analysis import columns
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
+from opwatch.analysis.report import sweep
 from opwatch.analysis.state import INTERRUPTED, state_of
 
 VERSION = 1
@@ -30,7 +31,7 @@ ALERTS = f"""(
 )"""
 
 
-def reach(folder: Folder) -> Row:
+def reach(folder: Folder, bits: float | None = None) -> Row:
     database = folder.database
     database.progress.stage("summing up")
     failure = _first_failure(database, folder.attempts[0])
@@ -73,6 +74,7 @@ def reach(folder: Folder) -> Row:
             "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
         ),
         "quantization": _quantization(database),
+        "sweeps": sweep.summarize(database, bits),
         **folder.problems(),
         "notices": folder.notices(),
     }
