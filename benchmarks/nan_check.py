@@ -13,6 +13,7 @@ from timing import interleaved, now, show, unwatched, watched
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from workloads import DEVICE, FULL_SIZE, STANDARD, build
+from yardstick import yardstick
 
 import opwatch
 from opwatch.gpu.budget import Budget
@@ -99,14 +100,20 @@ def show_extras(workload, variant):
 
 
 def every_op(workloads, rounds):
-    ours = {"every_op": checked(), "a mode that does nothing": lambda _: DoesNothing()}
+    ours = {
+        "every_op": checked(),
+        "the yardstick": yardstick,
+        "a mode that does nothing": lambda _: DoesNothing(),
+    }
     others = {
         "detect_anomaly": lambda _: torch.autograd.set_detect_anomaly(True),
         "DebugUnderflowOverflow": hugging_face,
         "isfinite().all()": lambda _: IsFinite(),
     }
     for name, workload in workloads():
-        show(name, interleaved(workload, {"unwatched": unwatched} | ours, rounds, 10, warm_up=3))
+        times = interleaved(workload, {"unwatched": unwatched} | ours, rounds, 10, warm_up=3)
+        show(name, times)
+        print(f"  every_op has {times['the yardstick'] / times['every_op']:.3f} of the yardstick")
         show("", interleaved(workload, {"unwatched": unwatched} | others, 1, steps=2, warm_up=1))
         show_extras(workload, checked())
 

@@ -38,6 +38,10 @@ no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 # How many dispatch modes see this thread's ops now.
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
+# Whether a `__torch_function__`, of one of these arguments or of a mode, would see a call.
+has_torch_function: Callable[[tuple[Any, ...]], bool] = _C._has_torch_function
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 FakeTensor = torch._subclasses.FakeTensor
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
@@ -79,9 +83,22 @@ def schema_of(func: Any) -> Any | None:
     return getattr(func, "_schema", None)
 
 
+# Functions that take just the arguments of a common op, and parse them in microseconds less.
+_BINDINGS: dict[str, Any] = {
+    **{f"aten.{name}.default": getattr(_C.TensorBase, name) for name in ("detach", "t", "relu_")},
+    "aten.transpose.int": _C.TensorBase.transpose,
+    **{
+        f"aten.{name}.default": getattr(_C._VariableFunctions, name)
+        for name in ("mm", "addmm", "bmm", "convolution", "cudnn_batch_norm", "native_layer_norm")
+    },
+}
+
+
 def entry_of(func: Any) -> Callable[..., Any]:
-    """`func` without its Python wrapper."""
-    return func._op if type(func) is torch._ops.OpOverload else func
+    """The quickest way to call `func`."""
+    if type(func) is not torch._ops.OpOverload:
+        return func  # type: ignore[no-any-return]
+    return _BINDINGS.get(str(func), func._op)  # type: ignore[no-any-return]
 
 
 def _key_set(*names: str) -> Any:
@@ -99,6 +116,8 @@ def as_outside_modes(func: Any, reached_through: str | None) -> Callable[..., An
     outer op's autocast rule has switched that off. So the caller's autocast comes back only if the
     outer op is known, as `reached_through`, and has no rule.
     """
+    if type(func) is not torch._ops.OpOverload:
+        return func  # type: ignore[no-any-return]
     entry = entry_of(func)
     has_rule = _C._dispatch_has_kernel_for_dispatch_key
     keys = ("AutocastCPU", "AutocastCUDA") if reached_through else ()
@@ -113,7 +132,7 @@ def as_outside_modes(func: Any, reached_through: str | None) -> Callable[..., An
         with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
             return entry(*args, **kwargs)
 
-    return call if entry is not func else entry
+    return call
 
 
 def has_own_dispatch(kind: type) -> bool:

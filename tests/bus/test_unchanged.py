@@ -65,3 +65,19 @@ def grid(x):
 def test_autocast_reaches_into_a_kernel_as_it_does_unwatched(function, enabled, device):
     with torch.autocast(device.type, torch.bfloat16, enabled=enabled):
         assert_unchanged(function, torch.randn(4, 4, device=device))
+
+
+def test_a_subclass_sees_no_call_that_it_would_not_see_unwatched(device):
+    seen = []
+
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(getattr(func, "__name__", "").partition(".")[0])
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2, device=device, requires_grad=True)
+    with checked():
+        (x * torch.ones_like(x).as_subclass(Spy)).sum().backward()
+    assert seen.count("mul") == 1

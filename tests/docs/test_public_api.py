@@ -13,11 +13,12 @@ from support import ROOT
 PAGE = Page(ROOT / "docs/api.md")
 CORES_OWN = {
     "Alarm": {"address"},
+    "Kernel": {"bound"},
     "Pass": {"loss_is_read", "recording", "release", "take_loss", "work_on"},
     "Tally": {"from_slot"},
     "Schema": {
         *("call", "leading_reads", "name", "opaque", "outputs", "reads", "stand_in", "view"),
-        *("draws", "written"),
+        *("call_unseen", "draws", "native", "written"),
     },
 }
 

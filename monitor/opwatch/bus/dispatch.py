@@ -22,6 +22,7 @@ from opwatch.bus.suspension import Suspension
 OpHook = Callable[[Op], None]
 _schemas: dict[int, Schema] = {}  # by the id of the op, whose own hash runs Python code
 _kept_ops: list[Any] = []
+_getframe, _has_torch_function = sys._getframe, _torch.has_torch_function
 
 
 class Owner(Protocol):
@@ -125,7 +126,7 @@ class Bus(_torch.DispatchMode):
         """Show work that was done out of sight as one op. Call it inside a suspension."""
         if self.active and self._for_ops:
             schema = Schema.stand_in(name)
-            place = self.locator.locate(name, sys._getframe(1), [result])
+            place = self.locator.locate(name, _getframe(1), [result])
             op = Op(schema, place, (source,), {}, result, [result])
             with torch.no_grad(), _torch.no_transforms():
                 for listener in self._for_ops:
@@ -153,30 +154,34 @@ class Bus(_torch.DispatchMode):
             for argument in (*args, *kwargs.values()):
                 if isinstance(argument, torch.Generator):
                     self.before_draw(argument)
-        if not (self._for_views if schema.view else self._for_ops):
-            return schema.call(*args, **kwargs)
+        call = schema.call_unseen if _has_torch_function(args) and schema.native else schema.call
+        listeners = self._for_views if schema.view else self._for_ops
+        if not listeners:
+            return call(*args, **kwargs)
 
-        place = None
+        op, written = None, schema.written(args, kwargs) if schema.writes else []
         if schema.writes and self._before_write and not schema.view:
-            written = schema.written(args, kwargs)
-            place = self.locator.locate(schema.name, sys._getframe().f_back, written)
-            coming = Op(schema, place, args, kwargs, None, written)
+            place = self.locator.locate(schema.name, _getframe().f_back, written)
+            op = Op(schema, place, args, kwargs, None, written)
             for listener, hook in self._before_write:
                 try:
-                    hook(coming)
+                    hook(op)
                 except Exception as error:
                     listener.failed("before_write", error)
-        result = schema.call(*args, **kwargs)
-        if type(result) is Tensor and not schema.writes:
+        result = call(*args, **kwargs)
+        if type(result) is Tensor and not written:
             outputs = [result]
         else:
-            outputs = schema.outputs(args, kwargs, result)
+            outputs = schema.outputs(result, written)
             if outputs and isinstance(outputs[0], _torch.FakeTensor):
                 return result
-        if place is None:
-            place = self.locator.locate(schema.name, sys._getframe().f_back, outputs)
-        op = Op(schema, place, args, kwargs, result, outputs)
-        for listener in self._for_views if schema.view else self._for_ops:
+        if op is None:
+            place = self.locator.locate(schema.name, _getframe().f_back, outputs)
+            op = Op(schema, place, args, kwargs, result, outputs)
+        else:
+            op.result, op.outputs = result, outputs
+            listeners = self._for_ops  # One may have failed since.
+        for listener in listeners:
             try:
                 listener.on_op(op)
             except Exception as error:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from opwatch import _torch
 
 Slot = tuple[int, str]  # an argument's position and name
 
 _SEQUENCES = (list, tuple)
+_is_tensor = type.__instancecheck__.__get__(Tensor)  # `isinstance`, in a form that `map` takes
 _UNMARKED_VIEWS = {"aten._unsafe_view", "aten.set_", "_c10d_functional.wait_tensor"}
 _UNMARKED_WRITES = dict.fromkeys(
     [
@@ -126,11 +126,12 @@ class Schema:
         #: If only scalars follow them, how many of those arguments lead the call. Otherwise 0.
         self.leading_reads = _count_leading(self.reads, arguments)
         self.opaque = schema is None  # any argument may hold tensors
+        self.native = namespace == "aten"  # Its kernel runs none of the user's Python.
         simple = self.view or self.pointwise or self.per_tensor or self.uninitialised
-        if self.opaque or (namespace == "aten" and (simple or base in _SELF_CONTAINED)):
+        if self.opaque or (self.native and (simple or base in _SELF_CONTAINED)):
             self.call = _torch.entry_of(func)
         else:
-            outer = _REACHED_THROUGH.get(base) if namespace == "aten" else func.name()
+            outer = _REACHED_THROUGH.get(base) if self.native else func.name()
             self.call = _torch.as_outside_modes(func, outer)
 
     @staticmethod
@@ -139,18 +140,23 @@ class Schema:
         """For work that is no op of PyTorch's."""
         return Schema(None, name)
 
-    def outputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Tensor]:
+    def call_unseen(self, *args: Any, **kwargs: Any) -> Any:
+        """Unwatched, no `__torch_function__` sees the ops that PyTorch calls, as in backward."""
+        with _torch.no_torch_function():
+            return self.call(*args, **kwargs)
+
+    def outputs(self, result: Any, written: list[Tensor]) -> list[Tensor]:
         """The returned tensors, then those that were written and not returned."""
-        if self._writes_first and result is args[0] and isinstance(result, Tensor):
-            return [result]
+        if written and (result is None or (result is written[0] and len(written) == 1)):
+            return written
         found = flatten(result if type(result) is tuple else (result,))
-        if self.writes and not (self._returns_writes and len(found) == len(self.writes)):
-            returned = {id(tensor) for tensor in found}
-            found += [t for t in self.written(args, kwargs) if id(t) not in returned]
+        if written and not (self._returns_writes and len(found) == len(self.writes)):
+            returned = set(map(id, found))
+            found += [tensor for tensor in written if id(tensor) not in returned]
         return found
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        if self._writes_first and type(args[0]) is Tensor:
+        if self._writes_first and _is_tensor(args[0]):
             return [args[0]]
         if self._may_not_write and self._training and not args[self._training[0]]:
             return []
@@ -165,10 +171,10 @@ def pick(slots: Iterable[Slot], args: tuple[Any, ...], kwargs: dict[str, Any]) -
 def flatten(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if type(value) is Parameter or isinstance(value, Tensor):
+        if _is_tensor(value):
             found.append(value)
         elif isinstance(value, _SEQUENCES):
-            found += flatten(value)
+            found += value if all(map(_is_tensor, value)) else flatten(value)
     return found
 
 

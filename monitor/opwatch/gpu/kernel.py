@@ -6,7 +6,7 @@ import struct
 import threading
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_int64, sizeof
 from functools import cache
 from typing import Any
@@ -28,14 +28,17 @@ _POINTER_AT, _SIZE_AT = 1, 5
 checks: defaultdict[str, dict[str, None]] = defaultdict(dict)
 
 
-class _LaunchOptions(threading.local):
-    """A thread's `extra` argument of cuLaunchKernel, followed by the size that it points to."""
+def _launch_options() -> tuple[array[int], int]:
+    """The `extra` argument of cuLaunchKernel, then the size that it points to; and its address."""
+    words = array("q", [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 0])
+    address = words.buffer_info()[0]
+    words[3] = address + 8 * _SIZE_AT
+    return words, address
 
+
+class _LaunchOptions(threading.local):
     def __init__(self) -> None:
-        words = array("q", [_BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END, 0])
-        address = words.buffer_info()[0]
-        words[3] = address + 8 * _SIZE_AT
-        self.words_and_address = words, address
+        self.words_and_address = _launch_options()
 
 
 _options = _LaunchOptions()
@@ -111,6 +114,22 @@ class Kernel:
         finally:
             if previous and previous != context:
                 driver.ctxSetCurrent(previous)
+
+    def bound(self, index: int, threads: int, parameters: Any) -> Callable[[int], None]:
+        """`launch_struct` of a struct that is filled again and again, given the blocks alone."""
+        driver, context, function, _ = self._loaded.get(index) or self._load(index)
+        options = _launch_options()
+        words, _ = options
+        words[_POINTER_AT], words[_SIZE_AT] = addressof(parameters), sizeof(parameters)
+        current, start, stream = driver.ctxGetCurrent, driver.launchKernel, _torch.raw_stream
+
+        def launch(blocks: int) -> None:
+            if current() == context:
+                start(function, blocks, 1, 1, threads, 1, 1, 0, stream(index), 0, options[1])
+            else:
+                self.launch_struct(index, blocks, threads, parameters)
+
+        return launch
 
     def _load(self, device: int) -> tuple[Any, int, int, Any]:
         cupy = import_cupy()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opwatch.gpu.kernel import Kernel
 from opwatch.gpu.readout import Readout
 from opwatch.gpu.slots import Slots
 from opwatch.scan import layout
@@ -28,8 +27,7 @@ _SIZES = {entries: fitting_size(entries) for entries in range(1, MAX_ENTRIES + 1
 class _SingleJob(NamedTuple):
     """The launch for one real tensor, complete but for its addresses."""
 
-    kernel: Kernel
-    job: Any
+    launch: Callable[[int], None]
     header: Any
     entry: Any  # the part of the job that has the tensor's `address`
     blocks: int
@@ -49,7 +47,10 @@ class ScanLauncher:
         job = JOBS[MAX_ENTRIES]()
         # Each access to a nested struct would make a new view of it.
         self._header, self._entries = job.header, list(job.entry)
-        self._jobs = {size: kind.from_buffer(job) for size, kind in JOBS.items()}
+        self._launches = {
+            size: DENSE[size].bound(device, THREADS, kind.from_buffer(job))
+            for size, kind in JOBS.items()
+        }
         self._single_job = lru_cache(maxsize=4096)(self._make_single_job)
         self._lock = threading.Lock()  # Backward runs on several threads.
 
@@ -58,12 +59,12 @@ class ScanLauncher:
         single = self._single_job(tensor.dtype, tensor.shape, tensor.stride(), samples)
         if single is None or tensor.is_neg():
             return False
-        kernel, job, header, entry, blocks = single
+        launch, header, entry, blocks = single
         with self._lock:
             header.slots, header.alarm, entry.address = self._slots.take(), alarm, tensor.data_ptr()
             self._tokens.append(token)
             self._samples.append(samples)
-            kernel.launch_struct(self._device, blocks, THREADS, job)
+            launch(blocks)
         return True
 
     def start(
@@ -131,12 +132,11 @@ class ScanLauncher:
             kernel, job = STRIDED, Strided.from_buffer_copy(memory.strided)
             entry = job
         job.header.samples, job.header.entries = samples, 1
-        return _SingleJob(kernel, job, job.header, entry, blocks)
+        return _SingleJob(kernel.bound(self._device, THREADS, job), job.header, entry, blocks)
 
     def _launch_dense(self, tokens: list[Any], samples: int, blocks: int, keep: bool) -> None:
         self._fill_header(tokens, samples, keep)
-        size = _SIZES[len(tokens)]
-        DENSE[size].launch_struct(self._device, blocks, THREADS, self._jobs[size])
+        self._launches[_SIZES[len(tokens)]](blocks)
 
     def _fill_header(self, tokens: list[Any], samples: int, keep: bool) -> None:
         self._header.entries = len(tokens)

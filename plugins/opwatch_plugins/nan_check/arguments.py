@@ -10,13 +10,15 @@ from torch import Tensor
 
 from opwatch.plugin import Op
 from opwatch_plugins.nan_check.rules import OpRule, can_overflow
-from opwatch_plugins.nan_check.values import NAN, NEGINF, POSINF, Value
+from opwatch_plugins.nan_check.tape import Tag
+from opwatch_plugins.nan_check.values import NAN, NEGINF, POSINF
 
 _FLOAT16_MAX = 65504.0
 
 
 def is_float(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+    dtype = tensor.dtype
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def unusual_scalars(arguments: tuple[Any, ...]) -> tuple[int, bool]:
@@ -43,7 +45,7 @@ def narrows(op: Op, output: Tensor, at: int) -> bool:
     return not isinstance(source, Tensor) or can_overflow(source.dtype, output.dtype)
 
 
-def is_tame(op: Op, rule: OpRule, parents: list[Value]) -> bool:
+def is_tame(op: Op, rule: OpRule, parents: list[Tag], output: Tensor) -> bool:
     """Whether the output is finite if the inputs are, as they are expected to be."""
     if rule.tame_within is not None:
         number, (low, high) = op.args[-1], rule.tame_within
@@ -53,9 +55,11 @@ def is_tame(op: Op, rule: OpRule, parents: list[Value]) -> bool:
     elif not rule.is_tame or op.kwargs:  # `out=` may narrow the dtype
         return False
     for parent in parents:
-        if parent.suspect or parent.dtype.is_complex:
+        if parent.suspect:
             return False
-    return bool(parents)
+    if rule.base == "abs":  # Of a complex number it is real, and may overflow.
+        return bool(parents) and not any(tensor.is_complex() for tensor in op.inputs)
+    return bool(parents) and not output.is_complex()
 
 
 def is_safe(op: Op, rule: OpRule, output: Tensor, large: bool) -> bool:

@@ -182,8 +182,8 @@ def _grade(origin: Origin, value: Value, turned: Trace | None) -> Grade:
 
 
 def _is_pole(value: Value) -> bool | None:
-    if value.probe is not None:
-        return value.probe.tally is not None
+    if value.zero_divisor is not None:
+        return value.zero_divisor
     if value.pole and value.rule.divisor is not None and value.dtype is torch.float16:
         return None  # its range is so small that a quotient may just as well overflow
     return value.pole

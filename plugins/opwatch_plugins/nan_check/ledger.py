@@ -1,9 +1,10 @@
-"""Holds recorded values until their scans are back, and then follows the flow through them."""
+"""Holds the tape until its scans are back, and follows the flow only if one found something."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from opwatch.plugin import (
     tensors_in,
 )
 from opwatch_plugins.nan_check.flow import Flow, likeliest
+from opwatch_plugins.nan_check.tape import Row, Tag, matters, value_of
 from opwatch_plugins.nan_check.values import COMPUTED, MOVED, REMOTE, Grade, Origin, Trace, Value
 
 SUSPECT_GENERATIONS = 100
@@ -26,15 +28,15 @@ _FAR = 1 << 40
 
 
 class Ledger:
-    """Values are settled in the order in which they were made, so parents come before children.
+    """Rows are settled in the order in which they were made, so parents come before children.
 
-    A value is in `open` until its scan is collected, and then waits until the result is back.
+    A row is on the `tape` until its scan is collected, and then waits until the result is back.
     """
 
     def __init__(self, context: Context, strict: bool, max_call_bytes: int) -> None:
         self.scanner = Scanner(context.slots)
         self.flow = Flow()
-        self.open: list[Value] = []
+        self.tape: list[Row] = []
         #: A tag is valid until the generation, usually a step, ends. A weight's tag is valid up
         #: to `last_generation`, which only `restart` passes.
         self.generation, self.last_generation = 0, _FAR
@@ -42,6 +44,8 @@ class Ledger:
         self.careful = True
         #: In a rerun, births keep their op's inputs for the bundle.
         self.keeps_calls = False
+        #: The tags of what may be non-finite. While there are none, the tape is dropped unread.
+        self.tainted = WeakSet[Tag]()
         #: Under `strict`, the first op output that each origin's value reached, by its order.
         self.outputs: dict[int, Trace] = {}
         #: Overflows that a division made finite, each with the division.
@@ -51,8 +55,8 @@ class Ledger:
         self._lock = threading.Lock()  # backward runs on a thread for each device
         self._strict = strict
         self._max_call_bytes = self._call_room = max_call_bytes
-        self._waiting = ReadoutQueue[tuple[list[Value], ScanResults]](MAX_WAITING)
-        self._held: set[int] = set()  # the memory that the calls of unsettled values refer to
+        self._waiting = ReadoutQueue[tuple[list[Row], ScanResults]](MAX_WAITING)
+        self._held: set[int] = set()  # the memory that the calls of unsettled rows refer to
         self._copied_bytes = 0
 
     def restart(self, keep_calls: bool = False) -> None:
@@ -66,19 +70,21 @@ class Ledger:
 
     def close(self) -> None:
         """Start reading the scans so far. Never waits."""
-        if self.open:
-            values, self.open = self.open, []
+        if self.tape:
+            rows, self.tape = self.tape, []
             results = self.scanner.collect()
-            self._waiting.put((values, results), results)
+            self._waiting.put((rows, results), results)
 
     def settle(self, wait: bool) -> None:
         """Follow the flow as far as results are in, or else to the end."""
         with self._lock:
             self.close()
-            for values, results in self._waiting.take(wait):
-                for value, tally in results.wait():
-                    value.tally = tally
-                self._follow(values)
+            for rows, results in self._waiting.take(wait):
+                for tag, tally in results.wait():
+                    tag.tally = tally
+                    self.tainted.add(tag)
+                if self.tainted:
+                    self._follow(rows)
             if not self._waiting:
                 self._held, self._copied_bytes = set(), 0
 
@@ -103,28 +109,30 @@ class Ledger:
         if piled_up or not self._held.isdisjoint(map(_memory_of, tensors)):
             self.settle(wait=True)
 
-    def _follow(self, values: list[Value]) -> None:
-        flow, nothing = self.flow, list[Value]()
-        for value in values:
+    def _follow(self, rows: list[Row]) -> None:
+        for row in filter(matters, rows):
+            tag, value, scanned = row[0], value_of(row), row[-1].scanned
             if value.tally is not None:
-                self._explain(value)
-            elif not value.scanned:
-                flow.pass_on(value)
+                self._explain(tag, value)
+            elif not scanned:
+                self.flow.pass_on(value)
                 if value.sort is REMOTE and (trace := likeliest(value.traces)):
                     self._note_sent(trace)
             if value.divisor is not None:
                 self._check_divisor(value)
-            value.parents = nothing
-            if value.call is not None:
-                value.call = None
+            value.parents, value.call = [], None
+            if value.traces:
+                tag.value = value
+                self.tainted.add(tag)
 
-    def _explain(self, value: Value) -> None:
+    def _explain(self, tag: Tag, value: Value) -> None:
         assert value.tally is not None
         births = self.flow.births
         before = len(births)
         self.flow.explain(value, value.tally)
         value.rule.suspect_until = self.generation + SUSPECT_GENERATIONS
-        if value.valid_until > self.generation:
+        if tag.valid_until > self.generation:
+            tag.mark_suspect()
             value.suspect = True
         if value.call is not None and (new := births[before:]):
             call = self._keep(value.call)

@@ -41,7 +41,7 @@ class NanCheck:
         ledger = self._ledger = Ledger(context, config.strict, max_bytes)
         any_output = check.before_update if config.strict else None
         tags = self._tags = Tags(context, ledger, any_output)
-        tracer = Tracer(scope, tags, ledger, check.after_update)
+        tracer = Tracer(context, scope, tags, ledger, check.after_update)
         diagnosis = Diagnosis(check, tags, ledger, scope, Describer(context, check))
         reporter = Reporter(context, max_bytes)
         self._diagnosis = diagnosis

@@ -29,6 +29,13 @@ _TAME_WITHIN = {
     "sub": (0.0, 8.0),
     "rsub": (0.0, 8.0),
 }
+# The second and third results of these are statistics. If one is non-finite, so is the first.
+_WITH_STATISTICS = {
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "native_layer_norm",
+    "native_group_norm",
+}
 _CASTS = {"_to_copy", "copy"}
 _KEEP_SIGN = {"tanh", "sigmoid", "exp", "exp2", "expm1", "softplus", "leaky_relu"}
 _FLIP_SIGN = {"neg", "mul", "sub", "rsub", "div", "abs", "pow"}
@@ -69,11 +76,16 @@ class OpRule:
         self.divisor = _DIVISORS.get(base) if self.has_pole else None
         #: It writes parameters, then gradients, which it only unscales, then a momentum.
         self.is_fused_update = base in ("_fused_adam", "_fused_adamw", "_fused_sgd")
-        #: None of the above calls for a closer look at the op's arguments.
-        self.is_plain = not (self.moves or self.is_tame or self.tame_within or self.has_pole)
-        self.reads_scalars = self.pointwise or not self.is_plain
-        #: The op writes nothing in place and has no pole, so the tracer takes its short path.
-        self.is_usual = False
+        #: The outputs that are not scanned, and share the tag of the first.
+        self.statistics = range(
+            1, 3 if base in _WITH_STATISTICS and name.startswith("aten.") else 1
+        )
+        self.may_be_tame = bool(self.is_tame or self.tame_within)
+        self.reads_scalars = self.pointwise or self.moves or self.may_be_tame or self.has_pole
+        #: It is a collective, leaves memory unset, or may be left out by the config.
+        self.may_be_unknown = False
+        #: It is none of those, writes nothing in place, and is no foreach op.
+        self.only_returns = False
         #: After a non-finite output, its outputs are suspect up to this generation.
         self.suspect_until = -1
 

@@ -1,4 +1,4 @@
-"""The data flow of a step. Nothing here holds a tensor, except in a rerun."""
+"""The flow of non-finite values. Nothing here holds a tensor, except in a rerun."""
 
 from __future__ import annotations
 
@@ -31,40 +31,33 @@ class Moment(NamedTuple):
     before_model: bool
 
 
+@dataclass(eq=False, kw_only=True)
 class Value:
-    """The contents of a storage after one op, or as one op found them."""
+    """The contents of a storage that may be non-finite. It is built from a row of the tape."""
 
-    sort = COMPUTED
-    scanned = True
-    #: Some of the storage was never scanned, so an op that reads it has to scan its part.
-    partly_known = False
-    #: It is, or may well be, non-finite, so even copies and parts of it are scanned.
-    suspect = False
+    place: Place | None
+    rule: OpRule
+    sort: str
+    moment: Moment
+    dtype: torch.dtype
+    shape: torch.Size
+    #: None if it was not scanned.
+    tally: Tally | None
+    #: It was expected to be non-finite, so an op that read a part of it scanned that part.
+    suspect: bool
+    #: Those of the op's inputs that may be non-finite. They are dropped once it has its traces.
+    parents: list[Value]
     #: A bit for each kind among the op's scalar arguments.
-    written = 0
+    written: int
     #: The op has a finite argument for which its result is not.
-    pole = False
-    tally: Tally | None = None
+    pole: bool
+    #: The parent that the op divides by.
+    divisor: Value | None
+    #: Whether the divisor held a zero, which tells that from a float16 overflow. None if unknown.
+    zero_divisor: bool | None
+    call: OpCall | None
     #: For each kind, the likeliest way that it got here.
     traces: tuple[Trace | None, ...] = ()
-    divisor: Value | None = None
-    #: Zero over the divisor, which tells a float16 overflow from a division by zero.
-    probe: Value | None = None
-    call: OpCall | None = None
-
-    def __init__(
-        self,
-        place: Place | None,
-        rule: OpRule,
-        parents: list[Value],
-        moment: Moment,
-        valid_until: int,
-        tensor: torch.Tensor,
-    ) -> None:
-        self.place, self.rule, self.parents, self.moment = place, rule, parents, moment
-        #: The last generation of the ledger in which the storage is trusted to hold this.
-        self.valid_until = valid_until
-        self.dtype, self.shape = tensor.dtype, tensor.shape
 
 
 class Grade(IntEnum):
