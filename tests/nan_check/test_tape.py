@@ -1,20 +1,15 @@
 """A healthy op leaves only a row on the tape, and the tape does not pile up."""
 
-import gc
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 from checking import checked, finding_of
-from opwatch_plugins.nan_check import ledger, tracer
+from opwatch_plugins.nan_check import flow, ledger, tracer
 from opwatch_plugins.nan_check.tape import Tag
-from opwatch_plugins.nan_check.values import Value
-
-
-def alive(kind):
-    gc.collect()
-    return sum(type(each) is kind for each in gc.get_objects())
+from opwatch_plugins.nan_check.values import Origin, Value
 
 
 def test_healthy_steps_are_not_analysed(device, monkeypatch):
@@ -34,11 +29,12 @@ def test_healthy_steps_are_not_analysed(device, monkeypatch):
 @pytest.mark.parametrize("masked", [False, True])
 def test_what_is_kept_does_not_grow(masked, accumulating, device, monkeypatch):
     monkeypatch.setattr(tracer, "MAX_OPEN_ROWS", 16)
+    monkeypatch.setattr(flow, "MAX_BIRTHS", 4)
     model, counts = nn.Linear(4, 4, device=device), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     carried = torch.zeros(5, 4, device=device)
     with checked(model, optimizer):
-        for number in range(1, 81):
+        for number in range(200):
             mask = torch.full((4, 4), -torch.inf if masked else 0.0, device=device).triu(1)
             output = (model(carried[1:].clone()) + mask).softmax(1)
             carried = torch.cat([output.detach(), carried[:1]])
@@ -47,9 +43,10 @@ def test_what_is_kept_does_not_grow(masked, accumulating, device, monkeypatch):
                 optimizer.step()
                 optimizer.zero_grad()
             output.sum().item()  # On a GPU, results are in by now.
-            if number in (20, 80):
-                counts.append(alive(Tag) + alive(Value))
-    assert counts[1] < counts[0] + 50
+            # Each instance refers to its class. A step keeps each pass's loss, which has a tag.
+            alive = sum(map(sys.getrefcount, (Tag, Value, Origin)))
+            counts.append(alive - number * accumulating)
+    assert max(counts[-20:]) < max(counts[:40]) + 60
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])

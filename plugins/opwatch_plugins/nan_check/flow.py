@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from opwatch.plugin import Place, Tally
 
 MAX_HOPS = 12
+MAX_BIRTHS = 1024
 _KEPT_FIRST = 8
 
 
@@ -46,8 +47,17 @@ class Flow:
         self.accidents: list[Trace] = []
         #: The shapes of parameters, whose gradients have no row for each sample.
         self.weight_shapes: set[tuple[int, ...]] = set()
+        self._kept_births = 0
         self._orders = itertools.count()
         self._last_accident: Trace | None = None
+
+    def forget_repeats(self) -> None:
+        """A mask is born anew in each pass, and a step or an evaluation may have any number."""
+        if len(self.births) > self._kept_births + MAX_BIRTHS:
+            self.births[:] = {(each.moment.step, each.site): each for each in self.births}.values()
+            latest = self.accidents[-1].origin.moment if self.accidents else None
+            self.accidents[:] = [each for each in self.accidents if each.origin.moment == latest]
+            self._kept_births = len(self.births)
 
     def pass_on(self, value: Value) -> None:
         """An unscanned value may hold whatever its parents do."""

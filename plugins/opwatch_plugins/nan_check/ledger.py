@@ -124,6 +124,7 @@ class Ledger:
             if value.traces:
                 tag.value = value
                 self.tainted.add(tag)
+        self.flow.forget_repeats()
 
     def _explain(self, tag: Tag, value: Value) -> None:
         assert value.tally is not None
