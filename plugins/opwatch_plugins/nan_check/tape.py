@@ -95,7 +95,7 @@ def value_of(row: Row) -> Value:
         parents=[parent.value for parent in parents if parent.value],
         written=details.written,
         pole=details.pole,
-        divisor=details.divisor and details.divisor.value,
-        zero_divisor=details.probe and details.probe.tally is not None,
+        divisor=None if details.divisor is None else details.divisor.value,
+        zero_divisor=None if details.probe is None else details.probe.tally is not None,
         call=details.call,
     )
