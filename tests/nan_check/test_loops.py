@@ -1,6 +1,7 @@
 """Loops as people write them, each with one poisoned sample."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -242,14 +243,17 @@ def test_a_second_optimizer_with_a_backward_of_its_own(mode):
 
 
 @both_modes
-def test_an_optimizer_that_updates_during_backward(mode):
+def test_an_optimizer_that_updates_during_backward(mode, request):
+    request.addfinalizer(gc.collect)
+
     def run(action):
         model = Regressor()
         for parameter in model.parameters():
             optimizer = torch.optim.SGD([parameter], 0.01)
-            parameter.register_post_accumulate_grad_hook(
+            hook = parameter.register_post_accumulate_grad_hook(
                 lambda _, optimizer=optimizer: optimizer.step() or optimizer.zero_grad()
             )
+            request.addfinalizer(hook.remove)  # Later monitors would find the optimizer alive.
         monitor = checked(model, mode=mode, action=action, config=IDS)
         batches = poisoned_batches("cpu", 2)
         return model, finding_of(monitor, lambda b: model(b["x"], b["y"]).backward(), batches)
