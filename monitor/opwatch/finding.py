@@ -40,6 +40,10 @@ class Finding:
     samples: list[int | str] = field(default_factory=list)
     contents: list[str] = field(default_factory=list)
     whole_batch: bool = False
+    named_by: Literal["id", "row"] | None = None
+    dataset_indices: list[int] = field(default_factory=list)
+    dataset: str | None = None
+    spans: list[dict[str, Any]] = field(default_factory=list)
     note: str | None = None
     action: Literal["raise", "skip", "warn"] = "warn"
     occurrences: int = 1
@@ -63,7 +67,7 @@ class Finding:
             "library": self.library_source,
             "cause": self.cause,
             "tensor": self._tensor_text(),
-            "samples": self._samples_text(),
+            **sample_lines(vars(self), _SHOWN),
             "path": " > ".join(_hop_text(hop) for hop in self.path) if self.path[1:] else None,
             "damage": _listed(self.damage, 4),
             "note": self.note,
@@ -94,13 +98,35 @@ class Finding:
         text = f"{name}{self.dtype} {self.shape} with {counts}"
         return f"{text}; first {first}" if self.shape else text
 
-    def _samples_text(self) -> str | None:
-        names = [str(sample) for sample in self.samples]
-        for at, content in enumerate(self.contents[:3]):
-            names[at] += f" {shorten(content, 60)!r}"
-        prefix = "among " if self.whole_batch else ""
-        suffix = f" in batch {self.batch} of the step" if self.batch else ""
-        return f"{prefix}{_listed(names, _SHOWN)}{suffix}" if names else None
+
+def sample_lines(finding: Mapping[str, Any], most: int) -> dict[str, str]:
+    """A finding's samples in words, by the label of each line. `most` limits each list."""
+    names = [str(sample) for sample in finding["samples"] or ()]
+    for at, content in enumerate((finding["contents"] or [])[: min(len(names), 3)]):
+        names[at] += f" {shorten(content, 60)!r}"
+    parts = [_listed(names, most)] if names else []
+    if by_row := finding.get("named_by") == "row":
+        which = {None: "the step's batches", 0: "the batch"}
+        batch = which.get(finding["batch"], f"batch {finding['batch']} of the step")
+        parts = [f"{'rows' if names[1:] else 'row'} {parts[0]} of {batch}"]
+    if indices := [str(index) for index in finding.get("dataset_indices") or ()]:
+        noun = "indices" if indices[1:] else "index"
+        parts.insert(not by_row, f"{noun} {_listed(indices, most)} of {finding['dataset']}")
+    if not parts:
+        return {}
+    among = "among " if finding["whole_batch"] else ""
+    other = f" ({parts[1]})" if parts[1:] else ""
+    of_step = f" in batch {finding['batch']} of the step" if finding["batch"] and not by_row else ""
+    spans = "; ".join(map(_span_text, (finding.get("spans") or [])[:3]))
+    return {"samples": f"{among}{parts[0]}{other}{of_step}", "text": spans}
+
+
+def _span_text(span: Mapping[str, Any]) -> str:
+    index = span["dataset_index"]
+    where = f"row {span['row']}" if index is None else f"index {index}"
+    if span["start"] is not None:
+        where = f"tokens {span['start']}:{span['stop']} of {where}"
+    return f"{where}, {shorten(span['text'], 60)!r}" if span["text"] else where
 
 
 def _hop_text(hop: Mapping[str, str | None]) -> str:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
     from opwatch.batches.rows import Rows as Rows
+    from opwatch.batches.samples import Sample as Sample
     from opwatch.bundle.writer import OpCall as OpCall
     from opwatch.bundle.writer import save_bundle as save_bundle
     from opwatch.bus.op import Op as Op
@@ -61,6 +62,7 @@ _HOMES = {
     "Readout": "gpu.readout",
     "ReadoutQueue": "gpu.readout",
     "Rows": "batches.rows",
+    "Sample": "batches.samples",
     "ScanResults": "scan.scanner",
     "Scanner": "scan.scanner",
     "Schedule": "gpu.schedule",

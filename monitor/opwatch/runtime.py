@@ -206,14 +206,14 @@ class Runtime:
             self._before_forward(module, arguments)
             self._taps.evaluation_call()
             own = Pass(None)
-            own.work_on(self.current.batch, arguments)
+            own.work_on(self.current.batch, arguments, module)
             return Forward(own, interrupted=machine.swap_pass(own))
         if machine.state is State.UPDATED:
             self._rollback.mark_update()
         machine.send(LoopEvent.FORWARD_BEGAN)
         self._rollback.extend()
         self._before_forward(module, arguments)
-        machine.current.work_on(self.current.batch, arguments)
+        machine.current.work_on(self.current.batch, arguments, module)
         self._retention.trim(machine.current)
         if not self.host.plan.records:
             return Forward(machine.current)

@@ -78,7 +78,7 @@ def test_samples_are_placed_in_their_batch_of_the_step(cli):
         for x in monitor.batches([torch.ones(2, 1), torch.tensor([[torch.nan], [1.0]])]):
             model(x).sum().backward()
         optimizer.step()
-    assert "  samples  0 in batch 1 of the step\n" in cli("report", "run")[1]
+    assert "  samples  row 0 of batch 1 of the step\n" in cli("report", "run")[1]
 
 
 def test_a_nan_in_evaluation_is_only_a_warning(verdict):

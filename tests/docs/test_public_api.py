@@ -14,6 +14,7 @@ PAGE = Page(ROOT / "docs/api.md")
 CORES_OWN = {
     "Alarm": {"address"},
     "Kernel": {"bound"},
+    "Batch": {"origin", "row_bounds"},
     "Pass": {"loss_is_read", "recording", "release", "take_loss", "work_on"},
     "Tally": {"from_slot"},
     "Schema": {

@@ -291,10 +291,9 @@ def test_ids_of_packed_samples_are_not_dispatched():
     def packed(samples):
         return {key: value[None] for key, value in stacked(samples).items()}
 
-    with pytest.raises(opwatch.OpwatchError, match=r"packs the samples.*dispatch_batches"):
-        trained(
-            OpwatchCallback(config(nan_check={})), data=Streamed(), collator=packed, max_steps=1
-        )
+    trained(OpwatchCallback(config(nan_check={})), data=Streamed(), collator=packed, max_steps=2)
+    [warning] = read_events("run", "selector_unmatched")
+    assert "packs the samples" in warning["message"] and "dispatch_batches" in warning["message"]
 
 
 def test_a_language_model_with_a_callback_that_is_added_later_and_removed():

@@ -281,10 +281,22 @@ def test_opwatch_run_works_without_the_callback_and_refuses_it(opwatch_run):
     Path("both.py").write_text(start + "fitted(OpwatchCallback('watch.yaml'))")
     assert opwatch_run("plain.py")[0] == 3
     [found] = read_events("run", "nonfinite")
-    assert (found["step"], found["samples"]) == (2, ["doc-9"])
+    assert (found["step"], found["samples"], found["dataset_indices"]) == (2, ["doc-9"], [9])
     status, _, stderr = opwatch_run("both.py")
     assert status == 2
     assert "with python instead of `opwatch run`" in " ".join(stderr.split())
+
+
+def test_opwatch_run_saves_state_and_counts_on_through_a_second_fit(opwatch_run):
+    Path("watch.yaml").write_text("run_dir: run\nplugins: {nan_check: {}}")
+    Path("twice.py").write_text(
+        f"import runpy\nglobals().update(runpy.run_path({__file__!r}))\n"
+        "run_from(None, every_step(), max_steps=2)\nfitted(max_steps=2)"
+    )
+    assert opwatch_run("twice.py")[0] == 0
+    assert [each["step"] for each in read_events("run", "step")] == [0, 1, 2, 3]
+    [saved] = Path().rglob("step=2.ckpt")
+    assert torch.load(saved)["callbacks"]["opwatch"]["ranks"][0]["step"] == 2
 
 
 def test_no_plugins_state_makes_the_checkpoint_unreadable():

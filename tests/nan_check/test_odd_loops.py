@@ -77,10 +77,12 @@ def test_the_search_for_a_scale_is_quiet(backward, mode):
     [
         (lambda x: x.flatten(0, 1), False, [22]),
         (lambda x: x[[2, 0, 1]], False, [22]),
-        (lambda x: x.transpose(0, 1), False, [20, 21, 22]),
-        (lambda x: x.transpose(0, 1), True, [20, 21, 22]),
-        (lambda x: x[:, :3].transpose(0, 1).flatten(0, 1), False, [20, 21, 22]),
-        (lambda x: torch.cat([x, x.abs()]), False, [20, 21, 22]),
+        (lambda x: x.transpose(0, 1), False, [22]),
+        (lambda x: x.transpose(0, 1), True, [22]),
+        (lambda x: x[:, :3].transpose(0, 1).flatten(0, 1), False, [22]),
+        (lambda x: torch.cat([x, x.abs()]), False, [22]),
+        (lambda x: torch.cat([x.abs(), x]), True, [20, 21, 22]),
+        (lambda x: x[[2, 0, 1]] * 2 + 1, False, [22]),
     ],
 )
 def test_a_rearranged_batch_never_gets_a_wrong_id(arrange, inside, samples, mode):

@@ -59,6 +59,10 @@ FINDING = {
     "action": "VARCHAR",
     "occurrences": "BIGINT",
     "bundle": "VARCHAR",
+    "named_by": "VARCHAR",
+    "dataset_indices": "BIGINT[]",
+    "dataset": "VARCHAR",
+    "spans": 'STRUCT("row" INT, dataset_index BIGINT, start INT, stop INT, text VARCHAR)[]',
 }
 QUANT = {
     "name": "VARCHAR",

@@ -1,79 +1,212 @@
-"""How the rows of a model's input relate to those of the batch, which the loop may rearrange."""
+"""Leads elements of a pass's tensors back to samples: to the model's input, then to the batch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from opwatch import _torch
+from opwatch.batches.axes import Axes, Fit, axes_of
 from opwatch.batches.batch import Batch
+from opwatch.batches.evidence import is_plain, on_host, shrunk
+from opwatch.batches.inputs import ModelCall, Placement, in_field, shown_by_values
+from opwatch.batches.samples import PACKING_KEYS, BatchRows, Held, Sample
+from opwatch.tensors.tree import tensors_in
 
-_VALUES_A_ROW = 64
+_MAX_INPUTS = 6
+#: Later calls, as in generation, are known by their shapes alone. There is a count for the calls
+#: that build a graph, and one for the rest.
+_MAX_CALLS_WITH_VALUES = 8
+
+
+class Evidence:
+    """What a pass keeps so that its samples can be named. Keeping it never waits for a GPU."""
+
+    def __init__(self) -> None:
+        self.calls: list[ModelCall] = []
+        self._fields: dict[str, Held] | None = None
+        self._counts = Counter[bool]()
+        self._shapes: set[tuple[object, ...]] = set()
+
+    def add_call(self, module: nn.Module | None, arguments: Any) -> ModelCall | None:
+        builds_graph = _torch.builds_graph()
+        self._counts[builds_graph] += 1
+        keeps_values = self._counts[builds_graph] <= _MAX_CALLS_WITH_VALUES
+        inputs: dict[str, Held] = {}
+        for key, tensor in tensors_in(arguments):
+            name = key.rpartition(".")[2]
+            wanted = len(inputs) < _MAX_INPUTS or name in PACKING_KEYS
+            if wanted and not tensor.is_nested and tensor.dim() and tensor.numel():
+                # An activation is not kept alive.
+                is_data = keeps_values and tensor.grad_fn is None and is_plain(tensor)
+                inputs[key if name in inputs else name] = _held(tensor, is_data)
+        if not inputs:
+            return None
+        call = ModelCall(inputs, builds_graph, None if module is None else weakref.ref(module))
+        shape = builds_graph, call.first.shape[:1], call.first.shape[1:2] == (1,)
+        if keeps_values or shape not in self._shapes:
+            self.calls.append(call)
+        if not keeps_values:
+            self._shapes.add(shape)
+        return call
+
+    def fields(self, batch: Batch | None) -> dict[str, Held]:
+        if self._fields is not None:
+            return self._fields
+        fields = {} if batch is None else batch.fields
+        return {key: _held(each, True) for key, each in fields.items() if is_plain(each)}
+
+    def shrink(self, batch: Batch | None) -> None:
+        if self._fields is None:
+            self._fields = _mapped(self.fields(batch), shrunk)
+            self.calls = [replace(c, inputs=_mapped(c.inputs, shrunk)) for c in self.calls]
 
 
 class Arrangement:
-    """A `sketched` one keeps only a few values of each row. Making it never waits for a GPU."""
+    """Reads the evidence, which waits for the GPU."""
 
-    def __init__(
+    def __init__(self, evidence: Evidence, batch: Batch | None, size: int) -> None:
+        self._calls = [replace(c, inputs=_mapped(c.inputs, on_host)) for c in evidence.calls]
+        fields = _mapped(evidence.fields(batch), on_host)
+        self._sequence_first = any(call.has_sequence_first_layer for call in self._calls)
+        self._has_batch = batch is not None and bool(fields or batch.size or batch.origin.draws)
+        own = next((c for c in reversed(self._calls) if c.first.shape[0] == size), None)
+        if own is not None and not self._has_batch:
+            fields = own.inputs
+        self._rows = BatchRows(batch, fields, size)
+
+    def all(self) -> list[Sample]:
+        return [] if self._is_in_doubt else self._rows.all()
+
+    def samples_at(
         self,
-        batch: Batch | None,
-        arguments: tuple[Sequence[Any], Mapping[str, Any]] | None,
-        size: int | None,
-        sketched: bool = False,
-    ) -> None:
-        rows_of = _sketch if sketched else _rows
-        self._size = size
-        self._given: Tensor | None = None
-        # Of the fields with as many elements: each in the input's shape; those that have that
-        # shape already; and those of them that also have it with their first two axes swapped.
-        self._reshaped: list[Tensor] = []
-        self._alike: list[Tensor] = []
-        self._transposed: list[Tensor] = []
-        if batch is None or arguments is None:
-            return
-        given = next(filter(_has_rows, (*arguments[0], *arguments[1].values())), None)
-        fields = [each for each in batch.fields.values() if _has_rows(each) and len(each) == size]
-        if given is None or not fields:
-            return
-        self._given = rows_of(given)
-        for field in (each for each in fields if each.numel() == given.numel()):
-            self._reshaped.append(rows_of(field.reshape(given.shape)))
-            if field.shape == given.shape:
-                self._alike.append(self._reshaped[-1])
-                if field.dim() > 1 and field.shape[1] == len(field):
-                    self._transposed.append(rows_of(field.transpose(0, 1)))
+        shape: tuple[int, ...],
+        elements: Sequence[range],
+        field: str | None,
+        trains: bool,
+        related: Sequence[tuple[int, ...]],
+    ) -> list[Sample | None] | None:
+        if not self._rows.size or self._is_in_doubt or any(map(self._casts_doubt, related)):
+            return [None] * len(elements)
+        if field is not None and self._has_batch:
+            known = field in self._rows.fields
+            given = in_field(self._rows, field, self._sequence_first) if known else None
+            if given is None:
+                return None
+            tokens = None if given.tokens is None else 1 - given.axis
+            readings = [(given, Axes(Fit.ROWS, shape, given.axis, tokens))]
+        elif not (readings := self._readings(shape, trains, related)):
+            return None
+        found = [[self._sample(*reading, each) for reading in readings] for each in elements]
+        return list(map(_agreed, found))
 
-    def rows_in_batch(self, rows: Sequence[int], exact: bool) -> Sequence[int]:
-        given = self._given
-        if not rows or given is None or any(_same(each, given).all() for each in self._reshaped):
-            return rows
-        if len(given) != self._size:  # sequence first, or several views of each sample
-            return rows if exact else ()
-        if any(_same(each, given).all() for each in self._transposed):
-            return ()
-        for field in self._alike:
-            matches = [_same(field, given[row]).all(1) for row in rows]
-            if all(match.sum() == 1 for match in matches):  # sorted by length, say
-                return sorted({int(match.nonzero()) for match in matches})
-        return rows
+    @cached_property
+    def _is_in_doubt(self) -> bool:
+        """Nothing but the order of the axes counts the samples, and a layer has another order."""
+        has_tokens = any(Placement.of(each, 0, ()).tokens for each in self._rows.fields.values())
+        return self._sequence_first and has_tokens and not self._rows.is_counted
+
+    def _casts_doubt(self, shape: Sequence[int]) -> bool:
+        """Whether a tensor has lost the axis that was taken for the samples, and kept the next."""
+        if self._rows.is_counted or not 0 < len(shape) < 3 or self._rows.size in shape[:2]:
+            return False
+        fields = self._rows.fields.values()
+        return self._rows.size > 1 and any(
+            Placement.of(f, 0, ()).tokens == shape[0] for f in fields
+        )
+
+    @cached_property
+    def _placements(self) -> list[tuple[bool, Placement]]:
+        """Of the inputs of each call, with whether it builds a graph."""
+        rows, size = self._rows, self._rows.size
+        found: list[tuple[bool, Placement]] = []
+        for call in self._calls:
+            shown = shown_by_values(rows, call, self._sequence_first) or [
+                self._assumed(call, found)
+            ]
+            found += [(call.builds_graph, each) for each in shown]
+        if not self._calls or (rows.ragged and any(None not in each.rows for _, each in found)):
+            found.append((True, Placement(0, range(size))))  # such as a value for each graph
+        return found
+
+    def _assumed(self, call: ModelCall, earlier: list[tuple[bool, Placement]]) -> Placement:
+        """For an input that is computed from the batch, which seldom changes the rows' order."""
+        first, rows = call.first, self._rows
+        count = first.shape[0]
+        for _, each in reversed(earlier) if first.values is None else ():
+            if first.shape[each.axis :][:1] == (len(each.rows),) and None not in each.rows:
+                return Placement.of(first, each.axis, each.rows)
+        sources = [in_field(rows, key, self._sequence_first) for key in rows.fields]
+        for source in filter(None, sources):
+            if source.tokens is not None and first.shape[:2] == (source.tokens, len(source.rows)):
+                if count != len(source.rows) or source.axis == 1:
+                    return Placement.of(first, 1, source.rows)
+                if self._sequence_first:
+                    break
+            if count == len(source.rows) and source.axis == 0:
+                return Placement.of(first, 0, source.rows)
+        # Lists of texts or images, which the loop itself has made into tensors.
+        if not rows.fields and count == rows.size and not rows.origin.prompts:
+            return Placement.of(first, 0, range(count))
+        return Placement.of(first, 0, [None] * count)
+
+    def _readings(
+        self, shape: tuple[int, ...], trains: bool, related: Sequence[tuple[int, ...]]
+    ) -> list[tuple[Placement, Axes]]:
+        """The tensor may belong to any call whose input it fits as well as any other's."""
+        has_rows = any(len(each.rows) > 1 for _, each in self._placements)
+        fitting = [
+            (builds_graph, each, axes)
+            for builds_graph, each in self._placements
+            if (axes := axes_of(shape, each, self._sequence_first)) is not None
+            and not (has_rows and len(each.rows) == 1 and axes.fit is not Fit.ROWS_AND_TOKENS)
+            and not (axes.fit is Fit.FLATTENED and self._is_swapped(each, axes, related))
+        ]
+        if trains and any(builds_graph for builds_graph, _ in self._placements):
+            fitting = [each for each in fitting if each[0]]
+        best = max((axes.fit for _, _, axes in fitting), default=None)
+        return [(each, axes) for _, each, axes in fitting if axes.fit is best]
+
+    def _is_swapped(self, given: Placement, axes: Axes, related: Sequence[tuple[int, ...]]) -> bool:
+        """Whether the model has the rows on another axis than a flattened tensor was read with."""
+        others = (axes_of(shape, given, self._sequence_first) for shape in related if shape[2:])
+        return any(each and each.rows not in (None, axes.rows) for each in others)
+
+    def _sample(self, given: Placement, axes: Axes, elements: range) -> Sample | None:
+        low, high = axes.extent(axes.rows, elements)
+        rows = set(given.rows[low : high + 1])
+        if len(rows) != 1 or (row := rows.pop()) is None:
+            return None
+        tokens = None
+        if axes.tokens is not None and given.offset is not None and given.tokens is not None:
+            first, last = axes.extent(axes.tokens, elements)
+            shift = given.tokens - axes.shape[axes.tokens]  # either end may have been left out
+            tokens = first + given.offset, last + given.offset + shift
+        return self._rows.at(row, tokens, given.rows.count(row) / len(given.rows))
 
 
-def _has_rows(value: Any) -> bool:
-    plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
-    return plain and value.dim() > 0 and value.numel() > 0
+def _agreed(options: list[Sample | None]) -> Sample | None:
+    named = [each for each in options if each is not None]
+    if len(named) < len(options) or len({(s.row, s.dataset_index) for s in named}) > 1:
+        return None
+    spanned = [each for each in named if each.span is not None]
+    if len({each.span for each in spanned}) > 1:
+        return named[0]._replace(span=None, text=None)
+    return (spanned or named)[0]
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(len(tensor), -1)
+def _held(tensor: Tensor, with_values: bool) -> Held:
+    return Held(tuple(tensor.shape), tensor if with_values else None, tensor.is_floating_point())
 
 
-def _sketch(tensor: Tensor) -> Tensor:
-    rows = _rows(tensor)
-    return rows[:, :: max(rows.shape[1] // _VALUES_A_ROW, 1)].clone()
-
-
-def _same(field: Tensor, given: Tensor) -> Tensor:
-    field = field.to(given)
-    return (field == given) | (field.isnan() & given.isnan())
+def _mapped(held: Mapping[str, Held], change: Callable[[Tensor], Tensor]) -> dict[str, Held]:
+    return {
+        key: each if each.values is None else each._replace(values=change(each.values))
+        for key, each in held.items()
+    }

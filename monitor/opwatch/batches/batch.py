@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from opwatch.batches import nesting, values
+from opwatch.batches import graphs, nesting, values
+from opwatch.batches.draws import Origin
 from opwatch.batches.ragged import RaggedKeys, RaggedLevels, join_offsets, take_offsets
 from opwatch.batches.rows import Rows, own_rows
 from opwatch.errors import OpwatchError
@@ -56,6 +57,7 @@ class Batch:
         self.weight = 1.0  # what turns the mean loss of these samples into the mean of all ranks'
         self.ends_window = True  # no later batch is weighted for the same update
         self.training: bool | None = None  # the argument of `monitor.batches()`
+        self.origin = Origin()  # which a batch of other data does not inherit
         self._anonymous = False
 
     @classmethod
@@ -81,6 +83,8 @@ class Batch:
     @cached_property
     def size(self) -> int | None:
         """The number of ids, or else the size that most fields have. None without fields."""
+        if (count := graphs.count(self.data)) is not None:
+            return count
         if self.layout.sample_id in self.sizes:
             return self.sizes[self.layout.sample_id]
         return Counter(self.sizes.values()).most_common(1)[0][0] if self.sizes else None
@@ -96,10 +100,11 @@ class Batch:
         return None if items is None else [_text(item) for item in items]
 
     def _without_ids(self) -> Batch:
-        """The same data without ids and contents, for when they may be another batch's."""
+        """The same data with nothing that names its samples, for when it may be another batch."""
         batch = copy.copy(self)
         batch._anonymous = True
         batch.ids = batch.contents = None
+        batch.origin = Origin()
         return batch
 
     def check(self) -> int:
@@ -194,7 +199,15 @@ class Batch:
 
     @cached_property
     def _bounds(self) -> dict[str, list[int]]:
-        return self.layout._keys.bounds(self.fields)
+        return graphs.bounds(self.data, self.fields) | self.layout._keys.bounds(self.fields)
+
+    @cached_property
+    def row_bounds(self) -> dict[str, list[int]]:
+        """Where the samples divide each ragged field, unless the offsets are wrong."""
+        try:
+            return self._bounds
+        except OpwatchError:
+            return {}
 
     def _labels(self) -> dict[str, Any]:
         """The ids and contents that a loop may pop before `model(**batch)`."""

@@ -28,6 +28,14 @@ class Labels:
             if key in batch.fields:
                 self._seen.add(key)
 
+    def excuse(self, setting: str, why: str) -> None:
+        """The key is missing through no mistake in the config."""
+        if setting not in self._reported:
+            self._reported.add(setting)
+            key = self._keys[setting]
+            message = f"{setting} is {key!r}, which is not in the trainer's batches: {why}"
+            self._log.warning("selector_unmatched", selector=f"batch:{key}", message=message)
+
     def check(self, fetched: FetchedBatch, trains: bool) -> None:
         """`fetched` is part of a step. Only where it surely `trains` can that be an error."""
         batch = fetched.batch

@@ -87,7 +87,10 @@ class FetchedBatch:
         """Keep only what says which samples the batch had."""
         whole, layout = self.batch, self.batch.layout
         self.batch = whole.with_data(None)
-        self.batch.size = whole.size
+        self.batch.size, self.batch.origin = whole.size, whole.origin
+        self.batch.row_bounds = {} if layout.ragged else whole.row_bounds  # offsets may be on a GPU
+        for draw in whole.origin.draws:
+            draw.shrink()
         if layout.ragged:  # ids may then depend on other fields
             self.batch.ids, self.batch.contents = whole.ids, whole.contents
         else:
@@ -108,7 +111,7 @@ class FetchedBatch:
         assert self._random is not None
         self._random.restore()
         again = FetchedBatch(self.batch.with_data(self._kept), self.stream)
-        again.is_repeat = True
+        again.is_repeat, again.batch.origin = True, self.batch.origin
         return again
 
     def tensors(self) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,6 +18,7 @@ from opwatch.events.console import say
 
 if TYPE_CHECKING:
     from opwatch.config import RunConfig
+    from opwatch.events.writer import Event
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NO_STEP = (
@@ -41,18 +43,25 @@ def run(
 
     lead_path_for(command[0], as_module)  # a plugin's file may be one that the script imports
     settings = select_gpus(load_config(config, overrides or ()))
+    from opwatch.integrations._lending import lent_to_trainers  # with torch, so after the GPUs
+
     find = Script.from_module if as_module else Script.from_path
+    raised: list[object] = []
     try:
         script = find(command[0], command[1:])
         monitor = opwatch.Monitor(settings)
-        with monitor:
+        monitor._runtime.events.subscribers.append(partial(_note_raised, raised))
+        with monitor, lent_to_trainers(monitor):
             monitor.watch_loaders()
             script.execute()
-            if monitor.state_dict()["step"] == 0:
+            if monitor.state_dict()["step"] == 0 and not raised:
                 say(_NO_STEP)
-    except opwatch.NonFiniteError:
-        say(f"stopped by a finding; the events are in {monitor.run_dir}")
-        sys.exit(status.FINDING)
+    except opwatch.NonFiniteError as error:
+        raised.append(error)
+    except SystemExit as request:  # a framework such as Hydra has reported some error itself
+        if not (raised or _follows_finding(request)):
+            raise
+        raised.append(request)
     except opwatch.PluginError as error:  # a bug, so it needs its traceback
         print_traceback(error)
         sys.exit(status.SCRIPT_FAILED)
@@ -60,7 +69,12 @@ def run(
         raise
     except (Exception, KeyboardInterrupt) as error:  # here, since typer would reword some
         print_traceback(error)
-        sys.exit(_status_after(error))
+        if isinstance(error, KeyboardInterrupt):
+            sys.exit(status.INTERRUPTED)
+        sys.exit(status.FINDING if raised or _follows_finding(error) else status.SCRIPT_FAILED)
+    if raised:
+        say(f"stopped by a finding; the events are in {monitor.run_dir}")
+        sys.exit(status.FINDING)
 
 
 def select_gpus(config: RunConfig) -> RunConfig:
@@ -91,9 +105,16 @@ def narrow_visible(visible: str | None, selected: Sequence[int]) -> str:
     return ",".join(names[index] for index in selected if index < len(names))
 
 
-def _status_after(error: BaseException) -> int:
-    if isinstance(error, KeyboardInterrupt):
-        return status.INTERRUPTED
-    if isinstance(error.__cause__, opwatch.NonFiniteError):  # a framework has wrapped it
-        return status.FINDING
-    return status.SCRIPT_FAILED
+def _note_raised(raised: list[object], event: Event) -> None:
+    if event.name == "nonfinite" and event.fields.get("action") == "raise":
+        raised.append(event)
+
+
+def _follows_finding(error: BaseException) -> bool:
+    """Only the finding's own rank logs it, so the others go by the error that was handled."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return any(isinstance(each, opwatch.NonFiniteError) for each in seen)

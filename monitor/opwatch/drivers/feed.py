@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from opwatch.batches.batch import Batch
+from opwatch.batches.draws import RecentDraws
 from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.protocol import Core
@@ -48,6 +49,11 @@ class Batches:
 class LoaderBatches(Batches):
     """Stands in for a DataLoader's own iterator."""
 
+    def __next__(self) -> Any:
+        if self._feed.leaves_loaders:
+            return next(self._source)  # type: ignore[call-overload]
+        return super().__next__()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_source"), name)
 
@@ -56,6 +62,8 @@ class Feed:
     def __init__(self, core: Core, driver: Callable[[], Driver]) -> None:
         #: Some plugin decides how many batches there are.
         self.reshapes = False
+        #: A trainer reports the batches of its DataLoaders, so they are not handed over here.
+        self.leaves_loaders = False
         self._core, self._driver = core, driver
         self._running: WeakKeyDictionary[Generator[Any], Stream] = WeakKeyDictionary()
         self._overwrites: bool | None = None  # whether the loop overwrites its batches
@@ -92,15 +100,15 @@ class Feed:
                 running.close()
 
     def _as_batches(self, source: Iterator[Any], training: bool | None) -> Iterator[Batch]:
-        bus, end = self._core.bus, object()
+        bus, end, draws = self._core.bus, object(), RecentDraws()
         while True:
             is_ours = bus.calls.thread.suspended and bus.calls.on_training_thread()
-            with bus.suspended.waiting() if is_ours else nullcontext():
+            with bus.suspended.waiting() if is_ours else nullcontext(), draws.listening():
                 data = next(source, end)
             if data is end:
                 return
             batch = Batch(data, self._core.layout)
-            batch.training = training
+            batch.training, batch.origin = training, draws.origin_of(data)
             yield batch
 
     def _hand_over(self, chain: list[Iterator[Batch]], stream: Stream) -> Generator[Any]:

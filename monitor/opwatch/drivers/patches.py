@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch, patching
 from opwatch.bus.calls import Arguments
+from opwatch.drivers import loaders
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed, LoaderBatches
 from opwatch.drivers.protocol import Core
@@ -48,6 +49,8 @@ class Patches:
             if patch.handler is not None:
                 owner, _, name = patch.target.rpartition(".")
                 self._wrap(resolve_name(owner), name, patch.handler)
+        self._undo.callback(loaders.note_indices())
+        self._undo.callback(loaders.note_draws())
         for owner, name in _torch.tracers():
             self._wrap(owner, name, Patches._trace)
 
@@ -220,6 +223,7 @@ PATCHES = (
     Patch("torch.amp.GradScaler.update", "Sees an update left out.", Patches._scaler_update),
     Patch("torch.nn.Module.register_*", "Global hooks find new modules, parameters and buffers."),
     Patch("torch.jit.trace", "It and the other tracers and exporters run unwatched."),
+    Patch("next(loader)", "Notes the indices of each batch that a DataLoader makes."),
     Patch("torch.utils.data.DataLoader.__iter__", "Sees batches.", when="after `watch_loaders()`"),
     Patch(
         "wrapper.step",

@@ -123,6 +123,16 @@ class Nonfinite(BaseModel):
     whole_batch: bool = Field(
         description="The samples could not be narrowed down, so all are listed."
     )
+    named_by: Literal["id", "row"] | None = Field(None, description="What `samples` holds.")
+    dataset_indices: list[int] = Field(
+        [], description="The samples' [indices in the data set](batches.md#naming-a-sample)."
+    )
+    dataset: str | None = Field(None, description="The data set that those count, in words.")
+    spans: list[dict[str, int | str | None]] = Field(
+        [],
+        description="Up to 8 bad documents or texts, each with `row`, `dataset_index`, the `start` "
+        "and `stop` of a packed document's tokens, and the beginning of the decoded `text`.",
+    )
     note: str | None = Field(description="Anything else, such as why there is no op.")
     action: Literal["raise", "skip", "warn"] = Field(description="What was done.")
     occurrences: int = Field(description="How often this fault has come.")

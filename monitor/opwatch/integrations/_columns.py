@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwatch.errors import OpwatchError
 from opwatch.tensors.tree import tensors_in
 
 _KEY = "_opwatch"
@@ -39,10 +38,13 @@ class Carrier:
             samples = [{k: v for k, v in s.items() if k not in self.hidden} for s in samples]
         batch = self.collate(samples)
         if columns and isinstance(batch, MutableMapping):
-            batch[_KEY] = self._as_tensor(columns, batch) if self.dispatched else columns
+            carried = self._as_tensor(columns, batch) if self.dispatched else columns
+            if carried is not None:
+                batch[_KEY] = carried
         return batch
 
-    def _as_tensor(self, columns: dict[str, list[Any]], batch: Any) -> Tensor:
+    def _as_tensor(self, columns: dict[str, list[Any]], batch: Any) -> Tensor | None:
+        """None if the batch has no row for each sample. An id that is too long is left out."""
         if self.sample_content in columns and self.sample_content != self.sample_id:
             texts = columns[self.sample_content]
             columns[self.sample_content] = [str(text)[:_CONTENT_CHARACTERS] for text in texts]
@@ -51,25 +53,57 @@ class Carrier:
         ]
         rows = [json.dumps(each, ensure_ascii=False, default=str).encode() for each in samples]
         size = next((len(tensor) for _, tensor in tensors_in(batch) if tensor.dim()), len(rows))
-        if size != len(rows) or max(map(len, rows)) > _ROW_BYTES:
-            why = "the collator packs the samples" if size != len(rows) else "an id is too long"
-            raise OpwatchError(
-                f"cannot keep sample ids in batches that Accelerate dispatches, since {why}. Pass "
-                "accelerator_config={'dispatch_batches': False} to TrainingArguments"
-            )
+        if size != len(rows):
+            return None
+        rows = [row if len(row) <= _ROW_BYTES else b"{}" for row in rows]
         data = bytearray(b"".join(row.ljust(_ROW_BYTES) for row in rows))
         return torch.frombuffer(data, dtype=torch.uint8).view(len(rows), _ROW_BYTES)
 
 
-def unload(inputs: Any) -> Any:
-    """Take what was carried out of `inputs`, and return the batch as the plugins should see it."""
+def unload(inputs: Any, keys: Collection[str] = ()) -> Any:
+    """Take what was carried out of `inputs`, and return the batch as the plugins should see it.
+
+    A list of samples, which a trainer that generates is given, becomes columns to show `keys`.
+    """
+    if keys and is_uncollated(inputs):
+        names = [name for name in inputs[0] if all(name in each for each in inputs)]
+        plain = [name for name in names if not isinstance(inputs[0][name], Mapping)]
+        columns = {key: [_find(each, key) for each in inputs] for key in (*plain, *keys)}
+        return {key: each for key, each in columns.items() if all(v is not None for v in each)}
     if not isinstance(inputs, MutableMapping):
         return inputs
     columns = inputs.pop(_KEY, {})
     if isinstance(columns, Tensor):
         samples = [json.loads(row.tobytes()) for row in columns.cpu().numpy()]
-        columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+        columns = {key: [each[key] for each in samples] for key in samples[0] if all(samples)}
     return {**inputs, **columns}
+
+
+def is_carried(inputs: Any) -> bool:
+    """Whether the ids of `inputs` are in the order in which the loader drew the samples."""
+    return isinstance(inputs, MutableMapping) and isinstance(inputs.get(_KEY), dict)
+
+
+def is_uncollated(inputs: Any) -> bool:
+    return type(inputs) is list and bool(inputs) and all(isinstance(e, Mapping) for e in inputs)
+
+
+def prompts_in(inputs: Any) -> list[list[str]]:
+    """The texts of each sample's prompt, which is a string or a conversation."""
+    if not is_uncollated(inputs):
+        return []
+    prompts = [list(_texts(each.get("prompt"))) for each in inputs]
+    return prompts if all(prompts) else []
+
+
+def _texts(prompt: Any) -> Iterator[str]:
+    if isinstance(prompt, str):
+        yield prompt
+    elif isinstance(prompt, Mapping):
+        yield from _texts(prompt.get("content", prompt.get("text")))
+    elif isinstance(prompt, list):
+        for each in prompt:
+            yield from _texts(each)
 
 
 def _find(sample: Any, key: str) -> Any:

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from opwatch import monitor as monitors
 from opwatch.batches.batch import Batch
+from opwatch.batches.draws import RecentDraws
 from opwatch.config import RunConfig
+from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.trainer import TrainerDriver
 from opwatch.errors import ConfigError, NonFiniteError
 from opwatch.integrations._relay import Entry, Relay
@@ -20,37 +22,76 @@ from opwatch.monitor import Monitor
 
 
 class Session:
-    """`publish` gets a step's index and its entry, on rank 0 alone."""
+    """`publish` gets a step's index and its entry, on rank 0 alone.
+
+    Given a monitor that is running, it only borrows that, and the loggers get nothing.
+    """
 
     def __init__(
         self,
-        config: RunConfig,
+        config: RunConfig | Monitor,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         step: int,
         publish: Callable[[int, Entry], None],
+        draws: RecentDraws,
     ) -> None:
-        self.monitor = Monitor(config, model, list(optimizers), start_step=step)
-        self.runtime = self.monitor._runtime
-        self._driver = self.runtime.driver = TrainerDriver(self.runtime)
+        self._is_borrowed = isinstance(config, Monitor)
+        if not isinstance(config, Monitor):
+            config = Monitor(config, model, list(optimizers), start_step=step)
+        self.monitor, self.runtime = config, config._runtime
+        self._driver, self._draws = TrainerDriver(self.runtime), draws
         self.undo = ExitStack()  # of what the callback changes in the trainer
         self._publish, self._relay = publish, Relay()
         self._published_at = step
+        self._first_step = 0  # what the monitor calls the trainer's step 0
         self._checked = False
-        self.runtime.events.subscribers.append(self._relay.see)
 
     def start(self) -> None:
-        for guard, _ in self.runtime.host.having("wrap_batches"):
-            raise ConfigError(
-                f"{guard.key} changes the batches, which a trainer's callback only sees once the "
-                "trainer has fetched them. Use it in a loop of your own, with monitor.batches()"
-            )
-        self.monitor.__enter__()
+        runtime = self.runtime
+        if self._is_borrowed:
+            self._take_over()
+        else:
+            for guard, _ in runtime.host.having("wrap_batches"):
+                raise ConfigError(
+                    f"{guard.key} changes the batches, which a trainer's callback only sees once "
+                    "the trainer has fetched them. Use it in a loop of your own, with "
+                    "monitor.batches()"
+                )
+            runtime.driver = self._driver
+            runtime.events.subscribers.append(self._relay.see)
+            self.monitor.__enter__()
+        self.undo.enter_context(self._draws.listening())
+
+    def _take_over(self) -> None:
+        """After earlier training the steps count on, so that no two have the same number."""
+        runtime, step = self.runtime, self._published_at
+        with runtime.bus.suspended():
+            if runtime.machine.step is not None and runtime.machine.step.updated:
+                runtime.end_step()
+            if runtime.driver.had_backward:
+                self._first_step = max(runtime.machine.index - step, 0)
+            runtime.go_to(self._first_step + step)
+        self._driver.had_backward = runtime.driver.had_backward
+        runtime.driver, runtime.feed.leaves_loaders = self._driver, True
+
+    def _hand_back(self, error: BaseException | None) -> None:
+        runtime = self.runtime
+        try:
+            if error is None:
+                with runtime.bus.suspended():
+                    self._driver.finish()
+        finally:
+            runtime.driver, runtime.feed.leaves_loaders = GuessingDriver(runtime), False
+            runtime.driver.had_backward = self._driver.had_backward
 
     def stop(self, error: BaseException | None) -> None:
         try:
             with self.undo:
-                self.monitor.__exit__(None, error, None)
+                if self._is_borrowed:
+                    self._hand_back(error)
+                else:
+                    self.monitor.__exit__(None, error, None)
         except BaseException as late:
             error = late
             raise
@@ -91,19 +132,30 @@ class Session:
 
     # Batches and steps
 
-    def train_on(self, data: Any, step: int, advice: str) -> None:
-        """`advice` says how to get a key into the batches, should the config name one in vain."""
+    def batch_of(self, data: Any, drawn: Any) -> Batch:
+        """`drawn` is what the loader gave, and `data` what the plugins should see of it."""
         batch = Batch(data, self.runtime.layout)
-        if not self._checked:
-            for setting, key in self._missing(batch).items():
+        batch.origin = self._draws.origin_of(drawn)
+        return batch
+
+    def train_on(
+        self, batch: Batch, step: int, advice: str, why_lost: Callable[[str], str | None]
+    ) -> None:
+        """For a key that the config names in vain, there is a warning if `why_lost` explains it.
+
+        Otherwise the config is wrong, and `advice` says how to get the key into the batches.
+        """
+        for setting, key in () if self._checked else self._missing(batch).items():
+            if (why := why_lost(key)) is None:
                 keys = ", ".join(map(repr, batch.fields)) or "none"
                 raise ConfigError(
                     f"{setting} is {key!r}, which is not in the trainer's batches (their keys: "
                     f"{keys}). {advice}"
                 )
-            self._checked = True
+            self.runtime.labels.excuse(setting, why)
+        self._checked = True
         with self.runtime.bus.suspended():
-            self._driver.training_began(batch, step)
+            self._driver.training_began(batch, self._first_step + step)
 
     def end_training(self) -> None:
         """Other callbacks may call the model now, say to draw samples, even in training mode."""
@@ -121,7 +173,7 @@ class Session:
     def reached(self, step: int, log_every: int) -> None:
         """The trainer has counted `step` updates, on every rank. 0 means it logs at no step."""
         with self.runtime.bus.suspended():
-            self._driver.reached(step)
+            self._driver.reached(self._first_step + step)
         if log_every and step // log_every > self._published_at // log_every:
             self._published_at = step
             self.publish()
@@ -133,6 +185,8 @@ class Session:
         self._send(statistics=True, together=True)
 
     def _send(self, statistics: bool, together: bool) -> None:
+        if self._is_borrowed:
+            return
         host = self.runtime.host
         with self.runtime.bus.suspended():
             if statistics and self.runtime.events.rank == 0:
@@ -156,3 +210,8 @@ def refuse_second_monitor() -> None:
             "process. Start the script with python instead of `opwatch run`, and outside any "
             "`with Monitor(...)`; or remove the callback"
         )
+
+
+def decoder_of(processor: Any) -> Callable[[list[int]], str] | None:
+    """A tokenizer's `decode`, also of one inside a processor."""
+    return getattr(getattr(processor, "tokenizer", processor), "decode", None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,11 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from opwatch import patching
+from opwatch.batches.draws import RecentDraws
 from opwatch.config import load_config
+from opwatch.drivers import loaders
 from opwatch.errors import OpwatchError
 from opwatch.integrations._relay import Entry
 from opwatch.integrations._saving import State, saved_state
-from opwatch.integrations._session import Session, refuse_second_monitor
+from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
 from opwatch.monitor import Monitor
 from opwatch.runtime import Runtime
@@ -33,6 +37,7 @@ __all__ = ["OpwatchCallback"]
 
 _VERSION = 1
 _STEP = "_opwatch_step"
+_NO_BATCHES = "A training_step that takes dataloader_iter shows its batches to no callback"
 _ADVICE = "Have the dataset and its collate_fn put it in the batch that training_step is given"
 
 
@@ -46,12 +51,14 @@ class OpwatchCallback(Callback):
         self._config = config
         self._session: Session | None = None
         self._loaded: list[State] | None = None  # by rank, from a checkpoint
+        self._running: Monitor | None = None  # one that it borrows, in place of making its own
+        self._stop_noting: patching.Undo | None = None
         self._distributed = False
         self._shows_training = self._shows_validation = True  # the steps are given batches
 
     def __getstate__(self) -> dict[str, Any]:
         """For the strategies that spawn, and for copies of a module that holds its trainer."""
-        return vars(self) | {"monitor": None, "_session": None}
+        return vars(self) | dict.fromkeys(("monitor", "_session", "_running", "_stop_noting"))
 
     # Checkpoints
 
@@ -82,14 +89,22 @@ class OpwatchCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            refuse_second_monitor()
             self._loaded = None
+            if self._running is None:
+                refuse_second_monitor()
+                self._stop_noting = loaders.note_indices()  # workers start before the training
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        undo, self._stop_noting = self._stop_noting, None
+        if undo is not None:
+            undo()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        refuse_second_monitor()  # there may be two callbacks
+        if self._running is None:
+            refuse_second_monitor()  # there may be two callbacks
         step, earlier = trainer.global_step, self.monitor
-        config = load_config(self._config)
-        session = Session(config, trainer.model, trainer.optimizers, step, partial(_log, trainer))
+        config, log = self._running or load_config(self._config), partial(_log, trainer)
+        session = Session(config, trainer.model, trainer.optimizers, step, log, RecentDraws())
         session.start()
         self._session, self.monitor = session, session.monitor
         self._distributed = trainer.world_size > 1
@@ -103,7 +118,7 @@ class OpwatchCallback(Callback):
         loaded, self._loaded = self._loaded, None
         if trainer.ckpt_path is not None:
             session.resume(loaded or [], str(trainer.ckpt_path))
-        elif step and earlier is not None:  # the same trainer goes on
+        elif step and earlier not in (None, session.monitor):  # the same trainer goes on
             session.load(earlier.state_dict())
 
     def on_train_batch_start(
@@ -111,11 +126,13 @@ class OpwatchCallback(Callback):
     ) -> None:
         if self._session is None:
             return
-        if self._shows_training:
-            self._session.train_on(batch, trainer.global_step, _ADVICE)
-        else:
-            advice = "A training_step that takes dataloader_iter shows its batches to no callback"
-            self._session.train_on(None, trainer.global_step, advice)
+        advice = _ADVICE if self._shows_training else _NO_BATCHES
+        data = batch if self._shows_training else None
+        shown = self._session.batch_of(data, data)
+        shown.origin = replace(
+            shown.origin, decode=decoder_of(getattr(pl_module, "tokenizer", None))
+        )
+        self._session.train_on(shown, trainer.global_step, advice, lambda key: None)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._session is not None:
@@ -136,12 +153,34 @@ class OpwatchCallback(Callback):
         self._stop(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop(exception)
+        try:
+            self._stop(exception)
+        finally:
+            self.teardown(trainer, pl_module, "fit")
 
     def _stop(self, error: BaseException | None) -> None:
         session, self._session = self._session, None
         if session is not None:
             session.stop(error)
+
+
+class _Lent(OpwatchCallback):
+    """Under `opwatch run`, whose monitor outlasts the training."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(monitor._config)  # type: ignore[arg-type]
+        self._running = monitor
+
+
+def lend(monitor: Monitor, trainer: Any) -> None:
+    """Have `monitor` follow a trainer that is about to fit, unless that has a callback."""
+    strategy = trainer.strategy
+    # Ranks that Lightning starts by itself have no monitor, and would never answer this one.
+    starts_ranks = strategy.launcher is not None and (
+        not strategy.cluster_environment.creates_processes_externally
+    )
+    if not (starts_ranks or any(isinstance(e, OpwatchCallback) for e in trainer.callbacks)):
+        trainer.callbacks.insert(0, _Lent(monitor))
 
 
 def _takes_batches(step: Callable[..., Any]) -> bool:

@@ -7,6 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-u
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from opwatch.batches.draws import LOOKAHEAD, RecentDraws
 from opwatch.config import load_config
 from opwatch.errors import ConfigError, OpwatchError
-from opwatch.integrations._columns import Carrier, unload
+from opwatch.integrations._columns import Carrier, is_carried, prompts_in, unload
 from opwatch.integrations._relay import Entry
 from opwatch.integrations._saving import State, saved_state
-from opwatch.integrations._session import Session, refuse_second_monitor
+from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
 from opwatch.monitor import Monitor
 
@@ -48,6 +50,9 @@ class OpwatchCallback(TrainerCallback):
         self._trainer: Any = None  # while it trains
         self._session: Session | None = None
         self._resumed_from: str | None = None
+        self._running: Monitor | None = None  # one that it borrows, in place of making its own
+        self._loader: Any = None  # of the training in progress
+        self._dataset: str | None = None  # the user's name for what that draws from
         if trainer is not None:
             self._bind(trainer)
 
@@ -65,8 +70,16 @@ class OpwatchCallback(TrainerCallback):
                 "OpwatchCallback needs its trainer: pass it in Trainer(callbacks=[...]), or call "
                 "trainer.add_callback(OpwatchCallback(config, trainer))"
             )
+        # Trainer fetches all the batches of a step before it trains on any.
+        trained_on = getattr(self._loader, "dataset", None)
+        kept = args.gradient_accumulation_steps + LOOKAHEAD
         session = Session(
-            self._config, trainer.model_wrapped, [trainer.optimizer], state.global_step, self._log
+            self._running or self._config,
+            trainer.model_wrapped,
+            [trainer.optimizer],
+            state.global_step,
+            self._log,
+            RecentDraws(kept, lambda dataset: dataset is trained_on),
         )
         session.start()
         self._session, self.monitor = session, session.monitor
@@ -106,17 +119,55 @@ class OpwatchCallback(TrainerCallback):
     def _train(self, trainer: Any, loop: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._trainer is trainer:  # it was bound twice
             return loop(*args, **kwargs)
-        refuse_second_monitor()
+        if self._running is None:
+            refuse_second_monitor()
         # First, so that the last entries go out before the loggers close.
         trainer.callback_handler.callbacks.sort(key=lambda callback: callback is not self)
         with ExitStack() as undo:
             undo.callback(setattr, self, "_trainer", None)
             undo.push(lambda kind, error, traceback: self._stop(error))
             self._trainer, self._resumed_from = trainer, kwargs.get("resume_from_checkpoint")
-            if self._config.sample_id or self._config.sample_content:
+            undo.callback(setattr, self, "_loader", None)
+            if self._keys:
                 undo.callback(wrap(trainer, "get_train_dataloader", self._loader_with_ids))
                 undo.callback(wrap(trainer, "get_eval_dataloader", self._loader_with_ids))
+            undo.callback(wrap(trainer, "get_train_dataloader", self._train_loader))
             return loop(*args, **kwargs)
+
+    @property
+    def _keys(self) -> list[str]:
+        return list(filter(None, (self._config.sample_id, self._config.sample_content)))
+
+    def _train_loader(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loader = self._loader = original(*args, **kwargs)
+        drawn, given = getattr(loader, "dataset", None), self._trainer.train_dataset
+        # Dropping columns makes a new data set with the same rows.
+        rows = getattr(given, "num_rows", None)
+        alike = rows is not None and getattr(drawn, "num_rows", None) == rows
+        self._dataset = "trainer.train_dataset" if drawn is given or alike else None
+        return loader
+
+    def _why_lost(self, key: str) -> str | None:
+        """None if nothing shows that the user's data ever had `key`."""
+        trainer = self._trainer
+        columns = getattr(trainer.train_dataset, "column_names", None)
+        has_column = key.partition(".")[0] in (columns or ())
+        from_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+        if from_trl and getattr(trainer.args, "packing", False):
+            why = "packing joins the samples and drops their other columns"
+        elif from_trl and columns and not has_column:
+            why = f"once TRL has prepared the data set, its columns are {', '.join(columns)}"
+        elif issubclass(type(self._loader), DataLoaderDispatcher):
+            return (
+                "the samples lack it, or the collator packs the samples, or it is too long. "
+                "Batches that Accelerate dispatches cannot carry it then, so pass "
+                "accelerator_config={'dispatch_batches': False} to TrainingArguments"
+            )
+        elif has_column:
+            why = "the trainer builds its own DataLoader, or its collator gives no mapping"
+        else:
+            return None
+        return f"{why}. Samples are named by their index in trainer.train_dataset"
 
     def _stop(self, error: BaseException | None) -> None:
         session, self._session = self._session, None
@@ -145,7 +196,16 @@ class OpwatchCallback(TrainerCallback):
         self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         assert self._session is not None
-        self._session.train_on(unload(inputs), self._trainer.state.global_step, _ADVICE)
+        trainer, as_drawn = self._trainer, is_carried(inputs)
+        batch = self._session.batch_of(unload(inputs, self._keys), inputs)
+        batch.origin = replace(
+            batch.origin,
+            dataset=self._dataset,
+            decode=decoder_of(trainer.processing_class),
+            prompts=prompts_in(inputs),
+            labels_as_drawn=as_drawn,
+        )
+        self._session.train_on(batch, trainer.state.global_step, _ADVICE, self._why_lost)
         loss = original(model, inputs, *args, **kwargs)
         self._session.end_training()
         return loss
@@ -153,7 +213,7 @@ class OpwatchCallback(TrainerCallback):
     def _prediction_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        session, batch = self._session, unload(inputs)
+        session, batch = self._session, unload(inputs, self._keys)
         if session is None:
             return original(model, inputs, *args, **kwargs)
         session.evaluate_on(batch)
@@ -182,6 +242,22 @@ class OpwatchCallback(TrainerCallback):
         handler.callbacks = [each for each in handler.callbacks if not _is_console(each)]
         logs = {**entry.scalars, **entry.texts}
         handler.on_log(trainer.args, state, copy.copy(trainer.control), logs)
+
+
+class _Lent(OpwatchCallback):
+    """Under `opwatch run`, whose monitor outlasts the training."""
+
+    def __init__(self, monitor: Monitor, trainer: Trainer) -> None:
+        super().__init__(monitor._config, trainer)  # type: ignore[arg-type]
+        self._running = monitor
+
+
+def lend(monitor: Monitor, trainer: Any) -> None:
+    """Have `monitor` follow a trainer that is about to train, unless that has a callback."""
+    has_callback = any(isinstance(e, OpwatchCallback) for e in trainer.callback_handler.callbacks)
+    # An older Trainer's loop is left to the guesses for any script.
+    if not has_callback and hasattr(trainer, "processing_class"):
+        trainer.add_callback(_Lent(monitor, trainer))
 
 
 def _is_console(callback: TrainerCallback) -> bool:

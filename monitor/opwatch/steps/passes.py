@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from opwatch import _torch
-from opwatch.batches.arrangement import Arrangement
+from opwatch.batches.arrangement import Arrangement, Evidence
 from opwatch.batches.batch import Batch
+from opwatch.batches.samples import Sample
 from opwatch.bus.calls import Arguments
 from opwatch.gpu.readout import Readout
 from opwatch.steps.recording import Recording
@@ -52,7 +53,10 @@ class Pass:
         self.recording = Recording()
         self._loss_is_scaled = False
         self._readout: Readout | None = None
+        self._evidence = Evidence()
         self._arrangement: Arrangement | None = None
+        self._sized_by: int | None = None  # the call that gave `size`, if no batch did
+        self._has_trained = False
 
     @property
     def arguments(self) -> Arguments | None:
@@ -74,7 +78,8 @@ class Pass:
         """Those of the batch, or if it has none the tensors that the model was called with."""
         if self.batch is not None and self.batch.fields:
             return self.batch.fields
-        args, kwargs = self.arguments or ((), {})
+        calls = self.recording.calls[self._sized_by or 0 :]
+        args, kwargs = (calls[0].arguments if calls else self.arguments) or ((), {})
         return dict(tensors_in(dict(enumerate(args)) | kwargs))
 
     def unscaled_loss(self) -> Tensor:
@@ -85,22 +90,58 @@ class Pass:
     def loss_value(self) -> float | None:
         return None if self._readout is None else float(self._readout.wait().item().real)
 
-    def rows_in_batch(self, rows: Sequence[int], exact: bool = True) -> Sequence[int]:
-        """Lead rows of the model's tensors back to the batch, which the loop may have rearranged.
+    def samples(self) -> list[Sample]:
+        """All of them. This and `samples_at` wait for the GPU, and may start a loader's worker."""
+        return self._arranged().all()
 
-        Empty if that cannot be told. `exact`: they are rows of a tensor with one for each sample.
+    def samples_at(
+        self,
+        shape: Sequence[int],
+        elements: Sequence[range],
+        *,
+        field: str | None = None,
+        trains: bool = True,
+        related: Iterable[Sequence[int]] = (),
+    ) -> list[Sample | None] | None:
+        """Whose some `elements` of a tensor of this pass are, as ranges of row-major indices.
+
+        A range gets None unless it is established to lie in one sample, and a span if it lies in
+        one packed document. The result is None if `shape` shows no axis of samples.
+
+        The tensor may be one of the `fields`. Unless it `trains`, it may be of a call without
+        gradients. The shapes of `related` tensors, computed from it, may put its axes in doubt.
         """
-        arrangement = self._arrangement or Arrangement(self.batch, self.arguments, self.size)
-        return arrangement.rows_in_batch(rows, exact)
+        shapes = list(map(tuple, related))
+        return self._arranged().samples_at(tuple(shape), elements, field, trains, shapes)
+
+    def _arranged(self) -> Arrangement:
+        if self._arrangement is None:
+            self._arrangement = Arrangement(self._evidence, self.batch, self.size or 0)
+        return self._arrangement
 
     # The runtime's side
 
-    def work_on(self, batch: Batch | None, arguments: Arguments | None) -> None:
-        """A model is called for `batch`, or without `arguments` a backward is."""
-        if not self.call_count or self.batch is not batch:
-            size = _batch_size(batch, arguments)
+    def work_on(
+        self, batch: Batch | None, arguments: Arguments | None, module: nn.Module | None = None
+    ) -> None:
+        """`module` is called for `batch`, or without `arguments` a backward is."""
+        if is_first := not self.call_count or self.batch is not batch:
+            size = None if batch is None else batch.size
             self.batch, self.size = batch, size if arguments else size or self.size
-        self.call_count += arguments is not None
+            self._evidence, self._has_trained = Evidence(), False
+        self._arrangement = None
+        if arguments is None:
+            return
+        call = self._evidence.add_call(module, arguments)
+        if call is not None and (batch is None or batch.size is None):
+            # The call that trains counts, and not a rollout before it or a target after it.
+            rows = call.first.shape[0]
+            trains = call.builds_graph and rows > 1
+            takes_data = call.first.values is not None or not self._has_trained
+            if is_first or self.size is None or (trains and takes_data and rows != self.size):
+                self.size, self._sized_by = rows, self.call_count
+            self._has_trained |= trains
+        self.call_count += 1
 
     def take_loss(self, loss: Loss) -> None:
         self.recording.reach_loss(loss.roots)
@@ -120,17 +161,10 @@ class Pass:
 
     def release(self, batch: Batch | None) -> None:
         """Let go of the model's inputs, and keep `batch` in place of the one that it had."""
-        if self._arrangement is None:
-            self._arrangement = Arrangement(self.batch, self.arguments, self.size, sketched=True)
+        self._evidence.shrink(self.batch)
+        self._arrangement = None
         self.recording.release_inputs()
         self.batch = batch
-
-
-def _batch_size(batch: Batch | None, arguments: Arguments | None) -> int | None:
-    if batch is not None and batch.size is not None:
-        return batch.size
-    sized = (t for _, t in tensors_in(arguments) if not t.is_nested and t.dim())
-    return next((tensor.shape[0] for tensor in sized), None)
 
 
 def _local(root: Tensor) -> Tensor | None:

@@ -22,6 +22,16 @@ def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) or is_keyed_jagged(value)
 
 
+def is_graph(value: Any) -> bool:
+    """torch_geometric's Data, HeteroData or Batch."""
+    return hasattr(type(value), "stores") and hasattr(type(value), "num_nodes")
+
+
+def graph_prefix(kind: str | tuple[str, ...] | None) -> str:
+    """For the fields of one type of node or edge."""
+    return "__".join(kind) if isinstance(kind, tuple) else kind or ""
+
+
 def is_list(value: Any) -> bool:
     """A sequence that is neither text nor a named tuple."""
     if isinstance(value, torch.Tensor | str | bytes | bytearray | range):
@@ -54,7 +64,25 @@ def children(node: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         names = (field.name for field in dataclasses.fields(node))
         return {name: getattr(node, name) for name in names if hasattr(node, name)}
-    return None
+    if is_graph(node):
+        return {key: store[name] for key, store, name in _graph_places(node)}
+    return {name: holder[name] for name, holder in _keyed_places(node)} or None
+
+
+def _graph_places(graph: Any) -> list[tuple[str, Any, str]]:
+    prefixed = [(graph_prefix(getattr(store, "_key", None)), store) for store in graph.stores]
+    return [(dotted(prefix, name), store, name) for prefix, store in prefixed for name in store]
+
+
+def _keyed_places(node: Any) -> list[tuple[Any, dict[Any, Any]]]:
+    """For an object that only acts as a mapping: its keys, each with the dict that holds it."""
+    kind = type(node)
+    is_keyed = callable(getattr(kind, "keys", None)) and hasattr(kind, "__getitem__")
+    if not is_keyed or isinstance(node, torch.nn.Module) or not hasattr(node, "__dict__"):
+        return []
+    holders = [*(each for each in vars(node).values() if type(each) is dict), vars(node)]
+    found = ((key, next((h for h in holders if key in h), None)) for key in node.keys())  # noqa: SIM118
+    return [(key, holder) for key, holder in found if holder is not None]
 
 
 def rebuild(node: Any, items: dict[Any, Any]) -> Any:
@@ -78,6 +106,14 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     if is_list(node):
         return like(node, list(items.values()))
     clone = copy.copy(node)  # `replace` would run __post_init__ on these values again.
-    for name, item in items.items():
-        object.__setattr__(clone, name, item)
+    if dataclasses.is_dataclass(node):
+        for name, item in items.items():
+            object.__setattr__(clone, name, item)
+    elif is_graph(node):
+        for key, store, name in _graph_places(clone):
+            store[name] = items[key]
+    else:
+        vars(clone).update({k: v.copy() for k, v in vars(clone).items() if type(v) is dict})
+        for name, holder in _keyed_places(clone):
+            holder[name] = items[name]
     return clone

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opwatch.plugin import Context, Finding, Pass, Place, Scanner, Tally
+from opwatch.plugin import Context, Finding, Pass, Place, Sample, Scanner, Tally
 from opwatch_plugins.nan_check.causes import cause_of, dtype_name
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck
+from opwatch_plugins.nan_check.rows import samples_in, samples_on_path
 from opwatch_plugins.nan_check.values import NAN, NEGINF, Grade, Origin, Trace
 
 MAX_LISTED_TENSORS = 20
 MAX_LISTED_SAMPLES = 1024
+MAX_LISTED_SPANS = 8
 _GIVEN = "the value was there before the model read it"
 _CONSTANT = "the code spells the value out here, or takes it from Python or NumPy"
 _VALUES = (math.nan, math.inf, -math.inf)
@@ -28,6 +30,12 @@ class BadInput(NamedTuple):
     tensor: Tensor
     tally: Tally
     of_pass: Pass | None
+    key: str | None = None
+
+    def samples(self) -> list[Sample]:
+        if self.of_pass is None or self.tensor.is_nested or self.tensor.is_sparse:
+            return []
+        return samples_in(self.of_pass, self.tensor.shape, self.tally, self.key)
 
 
 class Describer:
@@ -42,15 +50,13 @@ class Describer:
         of_pass = next((p for p in passes if p.number == origin.moment.pass_number), None)
         fields = _tensor_fields(origin.dtype, origin.shape, origin.tally)
         fields |= {"cause": cause_of(origin), "kind": _kind(origin.kind)}
-        rows = of_pass.rows_in_batch(origin.rows, origin.rows_exact) if of_pass else ()
+        guilty = samples_on_path(of_pass, trace) if of_pass else []
         if place is None or (origin.is_input and (damage or not origin.is_written)):
             fields |= {"phase": "input", "source": place and place.source, "cause": _GIVEN}
             if (found := self._find_input(origin, damage, passes, of_pass)) is not None:
                 fields |= _input_fields(found)
-                of_pass, rows = (
-                    found.of_pass,
-                    found.tally.rows or (rows if found.of_pass is of_pass else ()),
-                )
+                on_path = guilty if found.of_pass is of_pass else []
+                of_pass, guilty = found.of_pass, _narrowed(found.samples(), on_path)
             elif place is not None and _is_constant(origin, damage):
                 fields |= _place_fields(place) | {"cause": _CONSTANT}
                 if origin.moment.before_model:
@@ -72,7 +78,7 @@ class Describer:
             path=[_hop(each) for each in trace.path],
             damage=_labels(damage),
             **fields,
-            **(_samples(of_pass, rows, passes) if of_pass else {}),
+            **(_samples(of_pass, guilty, passes) if of_pass else {}),
         )
         return finding, of_pass
 
@@ -84,14 +90,14 @@ class Describer:
         fields = _guarded_fields(damage[0])
         fields["phase"] = "backward" if first.role == "param_grad" else "forward"
         of_pass = first.of_pass or (passes[0] if len(passes) == 1 else None)
-        exact = of_pass is not None and fields["shape"][:1] == [of_pass.size]
-        rows = of_pass.rows_in_batch(tally.rows) if of_pass and exact else ()
+        has_rows = of_pass is not None and first.role in ("loss", "output")
+        guilty = samples_in(of_pass, fields["shape"], tally) if of_pass and has_rows else []
         inputs = [each for p in ([of_pass] if of_pass else passes) for each in self._given(p)]
         if found := next((each for each in inputs if not _may_be_mask(each.tally)), None):
             fields |= _input_fields(found) | {"phase": "input", "kind": _worst(found.tally)}
             fields["cause"] = "the batch holds the value, unless the model masks that out"
-            of_pass, rows = found.of_pass, found.tally.rows
-        samples = _samples(of_pass, rows, passes) if of_pass else _all_samples(passes)
+            of_pass, guilty = found.of_pass, found.samples()
+        samples = _samples(of_pass, guilty, passes) if of_pass else _all_samples(passes)
         context = self._context
         finding = Finding(
             step=context.step, rank=context.rank, damage=_labels(damage), **fields, **samples
@@ -137,15 +143,11 @@ class Describer:
 
     def _given(self, of_pass: Pass) -> Iterator[BadInput]:
         prefix = "batch:" if of_pass.batch is not None and of_pass.batch.fields else "input:.#"
-        fields = of_pass.fields.items()
-        tensors = {f"{prefix}{key}".rstrip(":"): v for key, v in fields if torch.is_tensor(v)}
+        tensors = {key: each for key, each in of_pass.fields.items() if torch.is_tensor(each)}
         tallies = self._check.count(list(tensors.values()), of_pass.size or 0)
-        for (label, tensor), tally in zip(tensors.items(), tallies, strict=True):
+        for (key, tensor), tally in zip(tensors.items(), tallies, strict=True):
             if tally is not None:
-                by_sample = not tensor.is_nested and tensor.shape[:1] == (of_pass.size,)
-                yield BadInput(
-                    label, tensor, tally if by_sample else tally._replace(rows=()), of_pass
-                )
+                yield BadInput(f"{prefix}{key}".rstrip(":"), tensor, tally, of_pass, key)
 
 
 def owner_of(label: str) -> str | None:
@@ -237,21 +239,49 @@ def _unravel(index: int, shape: Sequence[int]) -> list[int]:
     return [index // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape)]
 
 
-def _samples(of_pass: Pass, rows: Sequence[int], passes: Sequence[Pass]) -> dict[str, Any]:
-    size, batch = of_pass.size or 0, of_pass.batch
-    chosen = [row for row in rows or range(size) if row < size][:MAX_LISTED_SAMPLES]
-    ids, contents = (None, None) if batch is None else (batch.ids, batch.contents)
-    return {
-        "batch": list(passes).index(of_pass),
-        "samples": [ids[row] for row in chosen] if ids else chosen,
-        "contents": [contents[row] for row in chosen] if contents else [],
-        "whole_batch": not rows and size > 1,
-    }
+def _narrowed(in_input: list[Sample], on_path: list[Sample]) -> list[Sample]:
+    """The model may mask some of an input's bad values, such as missing labels."""
+    rows = {each.row for each in on_path}
+    return [each for each in in_input if each.row in rows] or in_input or on_path
+
+
+def _samples(of_pass: Pass, guilty: list[Sample], passes: Sequence[Pass]) -> dict[str, Any]:
+    named = guilty or of_pass.samples()
+    fields = _names(named) | {"batch": list(passes).index(of_pass)}
+    shown = [each for each in guilty if each.span or each.text][:MAX_LISTED_SPANS]
+    return fields | {"whole_batch": not guilty and len(named) > 1, "spans": list(map(_span, shown))}
 
 
 def _all_samples(passes: Sequence[Pass]) -> dict[str, Any]:
-    """Without ids, rows are numbered through all the step's batches."""
-    batches = {id(each.batch): each.batch for each in passes if each.batch is not None}
-    ids = [i for batch in batches.values() for i in batch.ids or ()]
-    samples = ids or list(range(sum(each.size or 0 for each in passes)))
-    return {"samples": samples[:MAX_LISTED_SAMPLES], "whole_batch": bool(samples)}
+    """Rows are numbered through all the step's batches."""
+    named: list[Sample] = []
+    for each in {id(each.batch or each): each for each in passes}.values():
+        before = len({sample.row for sample in named} - {None})
+        named += [s if s.row is None else s._replace(row=s.row + before) for s in each.samples()]
+    return _names(named) | {"whole_batch": bool(named), "contents": []}
+
+
+def _names(samples: Sequence[Sample]) -> dict[str, Any]:
+    distinct = {(s.row, s.id, s.dataset_index): s for s in samples}.values()
+    with_ids = [each for each in distinct if each.id is not None]
+    by_name = {s.id: s for s in with_ids} or {s.row: s for s in distinct if s.row is not None}
+    names = list(by_name)[:MAX_LISTED_SAMPLES]
+    contents = [by_name[name].content for name in names]
+    datasets = {each.dataset for each in distinct} - {None}
+    indices = [each.dataset_index for each in distinct if each.dataset_index is not None]
+    # Some rows of a collator of the user's may have no index, and the others are not the answer.
+    has_all = len(indices) == len(distinct) or any(each.row is None for each in distinct)
+    is_indexed = has_all and len(datasets) == 1
+    return {
+        "samples": names,
+        "named_by": None if not names else "id" if with_ids else "row",
+        "contents": [] if None in contents else contents,
+        "dataset_indices": list(dict.fromkeys(indices))[:MAX_LISTED_SAMPLES] if is_indexed else [],
+        "dataset": datasets.pop() if is_indexed else None,
+    }
+
+
+def _span(sample: Sample) -> dict[str, Any]:
+    start, stop = sample.span or (None, None)
+    where = {"row": sample.row, "dataset_index": sample.dataset_index}
+    return where | {"start": start, "stop": stop, "text": sample.text}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opwatch_plugins.nan_check.rows import offer_rows
+from opwatch_plugins.nan_check.rows import with_sighting
 from opwatch_plugins.nan_check.values import (
     COMPUTED,
     MOVED,
@@ -93,9 +93,9 @@ class Flow:
             pure &= all(trace.pure for trace in options)
             orders.update(trace.origin.order for trace in options)
         pure &= len(orders) == 1
+        if pure:
+            traces = [t and with_sighting(t, value, tally, self.weight_shapes) for t in traces]
         value.traces = tuple(trace and _extended(trace, value, pure) for trace in traces)
-        for trace in filter(None, traces) if pure else ():
-            offer_rows(trace.origin, value, tally, self.weight_shapes)
 
     def _birth(
         self, value: Value, tally: Tally, kind: int, order: int, inherited: list[tuple[int, Trace]]
@@ -207,7 +207,7 @@ def _extended(trace: Trace, value: Value, pure: bool) -> Trace:
         if len(path) == MAX_HOPS:
             path = path[:_KEPT_FIRST] + path[_KEPT_FIRST + 1 :]
         path = (*path, place)
-    return Trace(trace.origin, trace.grade, path, pure)
+    return Trace(trace.origin, trace.grade, path, pure, trace.seen)
 
 
 def _are_near(one: Place, other: Place) -> bool:

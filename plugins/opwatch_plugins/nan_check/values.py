@@ -90,11 +90,6 @@ class Origin:
     #: The deliberate infinity that this op turned into something else.
     turned: Origin | None
     call: OpCall | str | None = None
-    #: The samples that went bad first, and whether a tensor with a row for each showed them.
-    rows: tuple[int, ...] = ()
-    rows_exact: bool = False
-    #: A tensor had the samples in its second dimension, so flattened ones say nothing.
-    sequence_first: bool = False
 
     @property
     def site(self) -> tuple[object, ...]:
@@ -104,12 +99,24 @@ class Origin:
         return self.kind, self.is_input, *at
 
 
+class Sighting(NamedTuple):
+    """A tensor on a value's path, which may show the samples that are bad."""
+
+    shape: tuple[int, ...]
+    tally: Tally
+    #: The value has not spread from one token to another.
+    by_token: bool
+    #: It is no tensor of a model call that runs without gradients.
+    trains: bool
+
+
 class Trace(NamedTuple):
     origin: Origin
     grade: Grade
     path: tuple[Place, ...]
     #: No value of another origin has mixed with it.
     pure: bool = True
+    seen: tuple[Sighting, ...] = ()
 
     @property
     def rank(self) -> tuple[int, int, bool]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.wording import counted, duration, number, ranges, some
+from opwatch.finding import sample_lines
 
 _UNFINISHED = {
     True: "is still running",
@@ -91,11 +92,6 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
     tensor = finding["dtype"] and f"{finding['dtype']} {finding['shape']} with {', '.join(counts)}"
     bad = zip(finding["indices"] or (), finding["values"] or (), strict=False)
     damage, occurrences = finding["damage"] or [], finding["occurrences"] or 1
-    samples = list(finding["samples"] or ())
-    for index, content in enumerate((finding["contents"] or [])[: len(samples)]):
-        samples[index] = f'{samples[index]} "{content}"'
-    among = "among " if finding["whole_batch"] else ""
-    batch = f" in batch {finding['batch']} of the step" if finding["batch"] else ""
     rows = {
         "module": finding["module"],
         "line": nearby(finding["source"], verdict),
@@ -103,7 +99,7 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
         "cause": finding["cause"],
         "tensor": ", ".join(filter(None, (finding["tensor"], tensor))),
         "first": finding["shape"] and ", ".join(f"{at} = {value}" for at, value in bad),
-        "samples": samples and f"{among}{some(samples, most)}{batch}",
+        **sample_lines(finding, most),
         # The finding itself holds only the first few, so their number says nothing.
         "damage": ", ".join(map(str, [*damage[:most], "..."] if damage[most:] else damage)),
         "repeats": occurrences > 1 and f"{occurrences:,} times by this step",
