@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import reduce
-from operator import or_
+from importlib import import_module
+from operator import getitem, or_
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -214,6 +216,23 @@ def builds_graph() -> bool:
     return torch.is_grad_enabled() or in_custom_function()
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+@contextmanager
+def autograd_inside_op() -> Iterator[None]:
+    """In an op's implementation, record a graph that no checkpoint takes for its own."""
+    keys = _C.DispatchKey
+    with (
+        _C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        _C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def saved_tensor_hook() -> object | None:
     """The innermost pack hook. A checkpoint that is not reentrant has one of its own."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
@@ -236,12 +255,116 @@ def not_compiled_itself(function: F) -> F:
     return function
 
 
+# Gives this thread's new frames to a callback of Dynamo's, or to none. Returns the one before.
+swap_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
+
+
+def call_with_compiler(compiler: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a caller that has swapped `compiler` out."""
+    swap_compiler(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        swap_compiler(None)
+
+
+def traced_below_dynamo(function: F) -> F:
+    """Dynamo records one call of `function`, and the backend traces the ops that it runs."""
+    torch.fx.node.has_side_effect(function)
+    return torch.compiler.allow_in_graph(function)  # type: ignore[no-any-return]
+
+
+def run_while_tracing(function: F) -> F:
+    """Dynamo calls `function` as it traces, and takes the result for a constant."""
+    return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return]
+
+
+@run_while_tracing
+def is_traced_to_run() -> bool:
+    """While Dynamo traces: whether the graph stays in this process, as an export does not."""
+    return not (_traced_graph().export or torch.compiler.is_exporting())
+
+
+def _traced_graph() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+
+
+def allow_effects() -> str | None:
+    """While Dynamo traces: ready the graph for effects, or name the operator that forbids them."""
+    graph = _traced_graph()
+    in_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    if in_ddp and not hasattr(graph, "opwatch_unlifts"):
+        # Inductor sets this itself. Without it, DDP's split graphs take a token for an output.
+        unlifting = sys.modules["torch._functorch.config"].patch(unlift_effect_tokens=True)
+        graph.compiler_fn, graph.opwatch_unlifts = unlifting(graph.compiler_fn), True
+    tracer = graph.current_tracer
+    while tracer.parent is not None:
+        name = getattr(tracer.source_target, "__name__", str(tracer.source_target))
+        if name not in ("tag_activation_checkpoint", "wrap_activation_checkpoint"):
+            return name
+        tracer = tracer.parent
+    return None
+
+
+def inlined_call_number(name: str) -> int:
+    """While Dynamo traces: tells the inlined calls of functions `name` apart. 0 is outside all."""
+    graph = _traced_graph()
+    frame = graph.current_tx
+    while frame.parent is not None and frame.f_code.co_name != name:
+        frame = frame.parent
+    if frame.parent is None:
+        return 0
+    numbers = vars(graph).setdefault("opwatch_calls", itertools.count(1))
+    return vars(frame).setdefault("opwatch_call", next(numbers))  # type: ignore[no-any-return]
+
+
+def is_plain_in_graph(tensor: torch.Tensor) -> bool:
+    """Whether a tensor, or a tracer's stand-in for it, can be given to a custom op as it is."""
+    unusual = is_traceable_wrapper_subclass(tensor) or is_transformed(tensor)
+    return not unusual and tensor.layout == torch.strided
+
+
+def run_once_in_order(op: Any) -> Callable[..., Any]:
+    """`op`, which the compiler then neither drops, reorders, recomputes nor captures."""
+    effects: Any = import_module("torch._higher_order_ops.effects")
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+    torch.fx.node.has_side_effect(op)
+    tracing_mode = import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode
+    # An effect hides the tag `cudagraph_unsafe` from Inductor. The default serves other threads.
+    inductor: Any = import_module("torch._inductor.config")
+    inductor._config["custom_should_partition_ops"].default.append(op.name())
+
+    def call(*args: Any) -> Any:
+        if (mode := tracing_mode()) is None:
+            return op(*args)
+        if op.name() not in inductor.custom_should_partition_ops:
+            inductor.custom_should_partition_ops.append(op.name())
+        nodes = mode.tracer.graph.nodes
+        before = len(nodes)
+        result = op(*args)
+        for node in itertools.islice(reversed(nodes), len(nodes) - before):
+            if node.target in (effects.with_effects, getitem):
+                node.meta.pop("recompute", None)  # A checkpoint's mark.
+        return result
+
+    return call
+
+
+def forget_compiled_code() -> None:
+    """Have Dynamo trace each function again at its next call."""
+    sys.modules["torch._dynamo"].reset_code_caches()
+
+
 class EagerStance:
     """Makes compiled code run eagerly, and leaves the script's own stance as the script set it."""
 
     def __init__(self) -> None:
         self._ours: Any = None
         self._theirs: Any = None
+
+    @property
+    def held(self) -> bool:
+        return self._ours is not None
 
     def hold(self, eager: bool) -> None:
         if not eager and self._ours is None:
@@ -261,6 +384,12 @@ class EagerStance:
 def is_compile_wrapper(frame: Any) -> bool:
     code = frame.f_code
     return bool(code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"))
+
+
+def is_called_by_compiled_code(frame: Any) -> bool:
+    while frame is not None and not is_compile_wrapper(frame):
+        frame = frame.f_back
+    return frame is not None
 
 
 # Tracing
@@ -300,10 +429,13 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     return None
 
 
-def uncompiled(module: nn.Module) -> nn.Module:
-    """What to call in place of a compile wrapper, which holds `__call__` as it once was."""
+def uncompiled(module: nn.Module, to_call: bool) -> nn.Module:
+    """The module in a compile wrapper, which holds `__call__` as it once was, and so may hide it.
+
+    If it is `to_call` in the wrapper's place, a wrapper with hooks stays.
+    """
     inner = module._modules.get("_orig_mod")
-    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooked = to_call and (module._forward_hooks or module._forward_pre_hooks)
     return module if inner is None or hooked or "forward" not in vars(module) else inner
 
 

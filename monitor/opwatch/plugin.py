@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
+    from opwatch.taps.graph_function import GraphFunction as GraphFunction
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
     from opwatch.tensors.containers import is_keyed_jagged as is_keyed_jagged
@@ -50,6 +51,7 @@ _HOMES = {
     "CheckpointLog": "taps.checkpoints",
     "Context": "hosting.context",
     "Finding": "finding",
+    "GraphFunction": "taps.graph_function",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
     "ModelCall": "recovery.trial",

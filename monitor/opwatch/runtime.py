@@ -73,7 +73,7 @@ class Runtime:
         self.feed = Feed(self, lambda: self.driver)
         self.labels = Labels(layout, self.log, self.feed.open_streams)
         self._taps, self._unmatched = (
-            Taps(self.bus, self.current),
+            Taps(self.bus, self.current, self.warn_once),
             Unmatched(models, self.current, events),
         )
         self._rollback = Rollback(models, budget, self.host, self.warn_once)
@@ -379,7 +379,8 @@ class Runtime:
         plan, index = self.host.replan(), self.machine.index
         self._listening = plan.wanting_ops(index)
         self._taps.plan(index, plan.watches, plan.transforms)
-        self.bus.configure([*self._listening, *self._taps.listeners], self._taps.need_modules)
+        listeners = [*self._listening, *self._taps.listeners]
+        self.bus.configure(listeners, self._taps.need_eager, self._taps.need_probes)
 
     def replay_missed(self) -> None:
         self.feed.cancel_repeats()

@@ -35,7 +35,7 @@ def test_parameters_gradients_and_batches_cost_no_compilation():
 def test_a_module_due_at_step_100_is_there():
     dump = {"fields": {"y": "module:head", "dy": "grad:head"}, "start_step": 100, "end_step": 101}
     stats = {"select": ["module:body"], "every_steps": 100}
-    assert run(dump=dump, tensor_stats=stats) == {"compiled": 1, "ran": 101}
+    assert run(dump=dump, tensor_stats=stats) == {"compiled": 1, "ran": 103}
     train(config("eager", dump=dump), batches(101))
     assert len(rows()) == 8
     for found, expected in zip(rows(), rows("eager/dump"), strict=True):

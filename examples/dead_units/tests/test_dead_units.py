@@ -44,6 +44,18 @@ def test_it_names_the_dead_units(device):
         assert event["first"] == [1, 4]
 
 
+def test_a_compiled_model_stays_compiled(device):
+    runs = []
+
+    def backend(graph, inputs):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    model = with_dead(nn.Linear(8, 5), [1, 4]).to(device)
+    model = torch.compile(model, backend=backend, fullgraph=True)
+    [event] = run_plugin(DeadUnits, {"select": ["module:1"]}, model=model).events
+    assert (event["name"], event["first"], event["steps"]) == ("module:1", [1, 4], len(runs))
+
+
 def test_a_dying_convolution_is_warned_of_once(device):
     model = with_dead(nn.Conv2d(1, 4, 3), [0, 1, 3]).to(device)
     options = {"select": ["module:1"], "axis": 1, "window": 1}

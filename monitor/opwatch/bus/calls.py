@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any, Protocol
 
@@ -22,6 +23,9 @@ from opwatch.bus.suspension import ThreadState
 from opwatch.discovery.models import Member, Models
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+#: The attribute in which a module holds what compiled code is to do at its calls.
+PROBE = "_opwatch_probe"
+RUNS_EAGERLY = "compiled code runs eagerly in the steps where a plugin needs its ops or modules"
 
 
 class RootListener(Protocol):
@@ -40,6 +44,15 @@ class Interceptor(Protocol):
     ) -> Any: ...
 
 
+class Gate(Protocol):
+    """Stands around each call that no other is running, in backward too."""
+
+    def open(self) -> bool:
+        """Whether `close` is to follow the call."""
+
+    def close(self) -> None: ...
+
+
 class Calls:
     """The stack of running modules. Only the outermost call costs anything, unless `detailed`."""
 
@@ -47,8 +60,13 @@ class Calls:
         self.models = models
         #: For each call, its module's path, its site, and any code from `LEAF_CODE`.
         self.stack: list[tuple[str | None, Site, CodeType | None]] = []
-        self.detailed = False  # follow every call, which only eager code allows
+        self.detailed = False  # follow every call that is not inside a graph
+        self.eager = False  # and let no graph run
         self.locating = False  # and find the line of each
+        self.stance = _torch.EagerStance()
+        self.gate: Gate | None = None
+        #: A module whose call has been intercepted at the compile wrapper around it.
+        self.claimed: nn.Module | None = None
         self.interceptor: Interceptor | None = None
         self.rerun_site: Site | None = None  # where the call that is being rerun was first made
         self.thread = ThreadState()
@@ -67,33 +85,60 @@ class Calls:
         finally:
             self.thread.passing = before
 
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        """If calls are followed, let no graph run, and so none be compiled, meanwhile."""
+        before, was_held, self.eager = self.eager, self.stance.held, self.detailed
+        self.stance.hold(self.detailed)
+        try:
+            yield
+        finally:
+            self.eager = before
+            self.stance.hold(was_held)
+
     def replacement(self, original: Callable[..., Any], roots: RootListener) -> Callable[..., Any]:
         """What stands in for `nn.Module.__call__`. Compiled code keeps it after we have left."""
         thread, stack, models = self.thread, self.stack, self.models
-        is_compiling, hidden = torch.compiler.is_compiling, _torch.never_compiled
-        began, ended = hidden(roots.forward_began), hidden(roots.forward_ended)
-        failed, register = hidden(roots.forward_failed), hidden(models.register)
+        is_compiling, swap_compiler = torch.compiler.is_compiling, _torch.swap_compiler
+        is_dynamo = torch.compiler.is_dynamo_compiling
 
         @_torch.not_compiled_itself
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo():
+                probe = module.__dict__.get(PROBE)
+                if probe is not None and _torch.is_traced_to_run():
+                    return probe.trace(original, module, args, kwargs)
             if is_compiling() or thread.passing:
                 return original(module, *args, **kwargs)
-            return run(module, args, kwargs)
+            # After a graph break, Dynamo would compile our own work along with the module's.
+            if (compiler := swap_compiler(None)) is None:
+                return run(original, module, args, kwargs)
+            try:
+                invoke = partial(_torch.call_with_compiler, compiler, original)
+                return run(invoke, module, args, kwargs)
+            finally:
+                swap_compiler(compiler)
 
-        @_torch.not_compiled_itself
-        def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run(
+            invoke: Callable[..., Any],
+            module: nn.Module,
+            args: tuple[Any, ...],
+            kwargs: dict[str, Any],
+        ) -> Any:
             in_backward = _torch.current_node() is not None
             if not in_backward and threading.get_ident() != self.training_thread:
-                return original(module, *args, **kwargs)
+                return invoke(module, *args, **kwargs)
             outermost = not stack and not in_backward
             if outermost and _torch.is_tracing():
-                return original(module, *args, **kwargs)
-            member = models.members.get(id(module)) or register(module, outermost)
-            if member is None or not (outermost or self.detailed):
-                return original(module, *args, **kwargs)
+                return invoke(module, *args, **kwargs)
+            member = models.members.get(id(module)) or models.register(module, outermost)
+            if member is None or not (outermost or self.detailed) or module is self.claimed:
+                return invoke(module, *args, **kwargs)
 
-            token = began(module, (args, kwargs)) if outermost else None
-            site = NOWHERE
+            token = roots.forward_began(module, (args, kwargs)) if outermost else None
+            gate = None if stack or thread.suspended else self.gate
+            closing = gate if gate is not None and gate.open() else None
+            site, claimed, target = NOWHERE, self.claimed, module
             if self.locating:
                 site = find_site(sys._getframe(2), stack[-1][1] if stack else None)
                 if outermost and self.rerun_site is not None:
@@ -101,23 +146,30 @@ class Calls:
             stack.append((member.label, site, LEAF_CODE.get(type(module))))
             if not self.detailed:
                 thread.passing = True
-            elif member.wrapper and (inner := _torch.uncompiled(module)) is not module:
-                module, member = inner, models.members[id(inner)]
+            elif member.wrapper and (inner := _torch.uncompiled(module, self.eager)) is not module:
+                member = models.members[id(inner)]
+                if self.eager:
+                    module = target = inner
+                elif not member.wrapper:
+                    self.claimed = target = inner
             try:
                 try:
                     if self.interceptor is None or (self.detailed and member.wrapper):
-                        output = original(module, *args, **kwargs)
+                        output = invoke(module, *args, **kwargs)
                     else:
-                        output = self.interceptor.around(member, original, module, (args, kwargs))
+                        bound = partial(invoke, module)
+                        output = self.interceptor.around(member, bound, target, (args, kwargs))
                 finally:
                     stack.pop()
-                    thread.passing = False
+                    thread.passing, self.claimed = False, claimed
+                    if closing is not None:
+                        closing.close()
             except BaseException as error:
                 if token is not None:
-                    failed(token, error)
+                    roots.forward_failed(token, error)
                 raise
             if token is not None:
-                ended(token, output)
+                roots.forward_ended(token, output)
             return output
 
         return __call__

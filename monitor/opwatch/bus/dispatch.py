@@ -66,14 +66,19 @@ class Bus(_torch.DispatchMode):
         self._for_ops: tuple[Listener, ...] = ()
         self._for_views: tuple[Listener, ...] = ()
         self._before_write: tuple[tuple[Listener, OpHook], ...] = ()
-        self._eager = _torch.EagerStance()
+        self._probed = False
 
     @property
     def active(self) -> bool:
         return self.suspended.mode_is_on
 
-    def configure(self, listeners: Sequence[Listener], module_values: bool) -> None:
-        """Show ops to `listeners` from now on. Compiled code would hide ops and module values."""
+    def configure(
+        self, listeners: Sequence[Listener], module_values: bool, probed: bool = False
+    ) -> None:
+        """Show ops to `listeners` from now on. Compiled code would hide ops and module values.
+
+        With `probed`, module values are wanted that probes can take from inside compiled code.
+        """
         self._show_to(listeners)
         wanted = bool(self._for_ops or self.before_draw)
         if wanted != self.active:
@@ -84,8 +89,9 @@ class Bus(_torch.DispatchMode):
                 self.collector.postpone()
             else:
                 self.collector.resume()
-        self.calls.detailed = wanted or module_values
-        self._eager.hold(self.calls.detailed)
+        self._probed, self.calls.eager = probed, wanted or module_values
+        self.calls.detailed = self.calls.eager or probed
+        self.calls.stance.hold(self.calls.detailed)
 
     def drop_disabled(self) -> None:
         """Unlike `configure`, this is safe inside an op."""
@@ -101,7 +107,7 @@ class Bus(_torch.DispatchMode):
         self, listeners: Sequence[Listener], before_draw: Callable[[torch.Generator], None]
     ) -> Iterator[None]:
         """From inside a suspension, run eagerly and show ops to `listeners` alone."""
-        before, was_detailed = self._for_ops, self.calls.detailed
+        before, was_eager, probed = self._for_ops, self.calls.eager, self._probed
         self.before_draw = before_draw
         self.configure(listeners, module_values=True)
         self.locator.restart()
@@ -110,8 +116,8 @@ class Bus(_torch.DispatchMode):
                 yield
         finally:
             self.before_draw = None
-            self.configure((), was_detailed)
-            self.configure(before, was_detailed)
+            self.configure((), was_eager)
+            self.configure(before, was_eager, probed)
 
     @contextmanager
     def unheard(self) -> Iterator[None]:

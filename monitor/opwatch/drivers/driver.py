@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.batches.stream import FetchedBatch, Stream
-from opwatch.bus.calls import Arguments
+from opwatch.bus.calls import RUNS_EAGERLY, Arguments
 from opwatch.discovery.models import unwrap
 from opwatch.drivers.protocol import Core
 from opwatch.errors import OpwatchError
@@ -175,8 +175,5 @@ class Driver(ABC):
             if frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining"):
                 raise OpwatchError("opwatch does not support torch.distributed.pipelining")
             frame = frame.f_back
-        if models.ran_compiled and self.core.bus.calls.detailed:
-            self.core.warn_once(
-                "compiled_runs_eagerly",
-                "compiled code runs eagerly in the steps where a plugin needs its ops or modules",
-            )
+        if models.ran_compiled and self.core.bus.calls.eager:
+            self.core.warn_once("compiled_runs_eagerly", RUNS_EAGERLY)

@@ -113,7 +113,7 @@ class GuessingDriver(Driver):
             fetched = self._pairing.for_call(None, None, evaluation=False)
         if fetched is not None and not fetched.callers:
             self._calls_hidden = True
-            core.models.ran_compiled |= core.models.in_use and not core.bus.calls.detailed
+            core.models.ran_compiled |= core.models.in_use and not core.bus.calls.eager
         self._use(fetched, training=True)
 
     def _use(self, fetched: FetchedBatch | None, training: bool) -> None:

@@ -231,7 +231,9 @@ PATCHES = (
         when="if a plugin may skip",
     ),
     Patch(
-        "torch.nn.Module.__getattr__", "Replaces weights.", when="while a `param:` transform is due"
+        "torch.nn.Module.__getattr__",
+        "Replaces weights.",
+        when="while a `param:` transform is due, or has a probe",
     ),
     Patch("TorchDispatchMode", "Sees ops.", when="while a plugin wants ops"),
     Patch(
@@ -240,6 +242,11 @@ PATCHES = (
     Patch(
         "torch.compiler.set_stance",
         "Runs compiled code eagerly.",
-        when="while a plugin wants ops or inner modules",
+        when="while a plugin wants ops, or inner modules that no probe reaches",
+    ),
+    Patch(
+        "module._opwatch_probe",
+        "Has Dynamo put ops that call the taps into the module's graph.",
+        when="if a plugin selects the module with `in_graph`",
     ),
 )

@@ -161,6 +161,12 @@ class UncertainBatch(WarningEvent):
     event: Literal["uncertain_batch"]
 
 
+class CompiledValuesMissed(WarningEvent):
+    """Plugins miss a module inside [compiled code](selectors.md#compiled-models)."""
+
+    event: Literal["compiled_values_missed"]
+
+
 class CompiledRunsEagerly(WarningEvent):
     """A plugin first makes [compiled code](selectors.md#compiled-models) run eagerly."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from opwatch.hosting.plan import When
 from opwatch.steps.passes import Pass
 from opwatch.steps.step import StepMachine
 from opwatch.taps import transforms
+from opwatch.taps.graph_ops import Gradient
 from opwatch.taps.selected import Selected, Tap
 from opwatch.taps.selector import Selector
 
@@ -146,25 +147,39 @@ class Context:
         when: When | None = None,
         *,
         ragged: bool = False,
+        in_graph: bool = False,
     ) -> None:
         """Show `fn` the selected tensors, in the steps whose index `when` accepts.
 
         With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
+        With `in_graph`, compiled code stays compiled, and calls `fn` with detached tensors whose
+        memory it uses again once `fn` has returned.
         """
-        tap = Tap(
-            self._guard, self._parse(selector), fn, self._guarded(when), ragged, observes=True
-        )
+        parsed, due = self._parse(selector), self._guarded(when)
+        tap = Tap(self._guard, parsed, fn, due, ragged, observes=True, in_graph=in_graph)
         self._host.request(self.name, lambda old: replace(old, watches=(*old.watches, tap)))
 
     def transform(
-        self, selector: Selector | str, fn: Callable[[Selected], Tensor], when: When | None = None
+        self,
+        selector: Selector | str,
+        fn: Callable[[Selected], Tensor],
+        when: When | None = None,
+        *,
+        in_graph: Gradient | None = None,
     ) -> None:
-        """Replace the selected tensors with what `fn` returns. Runs before any watcher."""
+        """Replace the selected tensors with what `fn` returns. Runs before any watcher.
+
+        With `in_graph`, which says how the gradient passes `fn`, compiled code stays compiled.
+        `fn` must then return its tensor, or a new one of the same shape, dtype and device.
+        """
+        if in_graph not in (None, *get_args(Gradient)):
+            known = " or ".join(map(repr, get_args(Gradient)))
+            raise ConfigError(f"{self.name}: a transform's in_graph is {known}, not {in_graph!r}")
         parsed = self._parse(selector)
         if parsed.kind not in transforms.KINDS:
             kinds = ", ".join(f"{kind}:" for kind in transforms.KINDS)
             raise ConfigError(f"{self.name}: cannot replace {str(parsed)!r}, only {kinds} tensors")
-        tap = Tap(self._guard, parsed, fn, self._guarded(when))
+        tap = Tap(self._guard, parsed, fn, self._guarded(when), in_graph=in_graph or False)
         self._host.request(self.name, lambda old: replace(old, transforms=(*old.transforms, tap)))
 
     def want_ops(self, when: When | None = None, *, views: bool = True) -> None:

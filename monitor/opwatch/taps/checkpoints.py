@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import deque
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,10 +14,47 @@ MAX_CALLS = 4096
 _REENTRANT = "reentrant"
 
 
+class _Thread(threading.local):
+    #: While an op of a compiled graph runs: its region, and the number of the graph's node.
+    place: tuple[object | None, int] | None = None
+    graph_node = next_node = -1  # as of the end of the last such op
+
+
+_thread = _Thread()
+
+
+class InGraph:
+    """Stands around an op of a compiled graph.
+
+    A `differentiable` graph runs as the forward of an autograd Function. That would pass for a
+    reentrant checkpoint, and its one node comes before the calls in it rather than after.
+    """
+
+    def __init__(self, differentiable: bool) -> None:
+        self._is_own_function = differentiable and _torch.in_custom_function()
+
+    def __enter__(self) -> None:
+        self._outer = _thread.place
+        if self._is_own_function:
+            # The graph's earlier ops may have used numbers up.
+            if (coming := _torch.next_node_number()) != _thread.next_node:
+                _thread.graph_node = coming - 1
+            _thread.place = _hooked_region(), _thread.graph_node
+
+    def __exit__(self, *error: object) -> None:
+        _thread.place = self._outer
+        if self._is_own_function:
+            _thread.next_node = _torch.next_node_number()
+
+
 def region() -> object | None:
     """Stands for the checkpoint that the running code may be in."""
-    if _torch.in_custom_function():
-        return _REENTRANT
+    if _thread.place is not None:
+        return _thread.place[0]
+    return _REENTRANT if _torch.in_custom_function() else _hooked_region()
+
+
+def _hooked_region() -> object | None:
     hook = _torch.saved_tensor_hook()
     return None if hook is None else weakref.ref(hook)
 
@@ -46,7 +84,8 @@ class CheckpointLog(Generic[T]):
             self._entries, self._recalled = deque(kept, maxlen=MAX_CALLS), set()
             self._node, self._last = -1, None
         if (current := region()) is not None:
-            self._entries.append(_Entry(current, _torch.next_node_number(), value))
+            node = _torch.next_node_number() if _thread.place is None else _thread.place[1]
+            self._entries.append(_Entry(current, node, value))
 
     def recall(self) -> T | None:
         """The value of the call that is being recomputed now, if one is."""
@@ -63,7 +102,7 @@ class CheckpointLog(Generic[T]):
 
     def _recomputed_by(self, node: int) -> list[_Entry]:
         """A reentrant checkpoint's own node comes before its calls. Any other comes after."""
-        if _torch.saved_tensor_hook() is not None:
+        if (_hooked_region() if _thread.place is None else _thread.place[0]) is not None:
             before = [e for e in self._entries if e.region != _REENTRANT and e.node <= node]
             if before:
                 return [entry for entry in self._entries if entry.region == before[-1].region]

@@ -43,6 +43,8 @@ class Tap:
     when: Callable[[int], bool] | None
     ragged: bool = False
     observes: bool = False
+    #: It can run from inside a compiled graph. For a transform, this is its `Gradient`.
+    in_graph: bool | str = False
     fired: bool = False
     reported: bool = False
     missed: bool = False  # it was due in a step that gave it nothing
@@ -51,6 +53,9 @@ class Tap:
     @property
     def plugin(self) -> str:
         return self.owner.key
+
+
+ByKind = dict[str, list[Tap]]
 
 
 def name_of(kind: str, path: str, key: str = "") -> str:
@@ -70,22 +75,32 @@ def parts(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Any]]:
         yield key, name_of(kind, path, key if len(found) > 1 else ""), tensor
 
 
-def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
-    pick, key = tap.selector.pick or "", ""
-    if isinstance(value, Tensor) and pick == "0":
-        return "", value  # modules return a tensor or a tuple, depending on their version
+def follow(value: Any, pick: str) -> tuple[str | None, Any]:
+    """The dotted key and the part that `pick` leads to; or None, and the value that lacks it."""
+    key = ""
     for word in pick.split("."):
         items = {str(name): item for name, item in (children(value) or {}).items()}
         if word not in items and word.isdecimal() and int(word) < len(items):
             word = list(items)[int(word)]
         if word not in items:
-            if any(sign in tap.selector.glob for sign in "*?["):
-                return key, None  # other modules that the glob covers may have it
-            has = f"it has {', '.join(items)}" if items else f"it is a {type(value).__name__}"
-            problem = f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
-            if not (tap.observes and tap.fired):
-                raise ConfigError(problem)
-            tap.lacking = problem
-            return key, None
+            return None, value
         key, value = dotted(key, word), items[word]
     return key, value
+
+
+def _picked(tap: Tap, path: str, value: Any) -> tuple[str, Any]:
+    pick = tap.selector.pick or ""
+    if isinstance(value, Tensor) and pick == "0":
+        return "", value  # modules return a tensor or a tuple, depending on their version
+    key, value = follow(value, pick)
+    if key is not None:
+        return key, value
+    if any(sign in tap.selector.glob for sign in "*?["):
+        return "", None  # other modules that the glob covers may have it
+    names = ", ".join(map(str, children(value) or ()))
+    has = f"it has {names}" if names else f"it is a {type(value).__name__}"
+    problem = f"{tap.plugin}: {name_of(tap.selector.kind, path)} has no #{pick}; {has}"
+    if not (tap.observes and tap.fired):
+        raise ConfigError(problem)
+    tap.lacking = problem
+    return "", None

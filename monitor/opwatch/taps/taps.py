@@ -19,16 +19,16 @@ from opwatch.discovery.models import Member
 from opwatch.taps import transforms, watches
 from opwatch.taps.numbering import Call, Numbering
 from opwatch.taps.parameters import Parameters
-from opwatch.taps.selected import MODULE_KINDS, Tap, name_of, parts
+from opwatch.taps.probes import Probes, Warn
+from opwatch.taps.selected import MODULE_KINDS, ByKind, Tap, name_of, parts
 from opwatch.taps.selector import ROOT
-
-ByKind = dict[str, list[Tap]]
 
 
 class Taps:
-    def __init__(self, bus: Bus, current: Current) -> None:
+    def __init__(self, bus: Bus, current: Current, warn: Warn) -> None:
         self.listeners: list[Listener] = []  # for `op:` watches
-        self.need_modules = False
+        #: Taps are due inside the model that only eager code can serve; that probes can.
+        self.need_eager = self.need_probes = False
         self._bus, self._models, self._current = bus, bus.calls.models, current
         self._watching: ByKind = defaultdict(list)
         self._changing: ByKind = defaultdict(list)
@@ -36,6 +36,7 @@ class Taps:
         self._numbering = Numbering()
         self._until_next_step = ExitStack()
         self._parameters = Parameters(bus, current, lambda: self._numbering)
+        self._probes = Probes(bus, self._numbered, self._parameters, warn)
 
     def plan(self, index: int, watching_any: Sequence[Tap], changing_any: Sequence[Tap]) -> None:
         """Pick the taps that are due in step `index`."""
@@ -47,8 +48,13 @@ class Taps:
         self._watching, self._changing = watching, changing
         on_modules = [tap for kind in MODULE_KINDS for tap in watching[kind]]
         changes = any(changing.values())
-        # The root's values can be had from outside a compiled model.
-        self.need_modules = changes or any(tap.selector.glob != ROOT for tap in on_modules)
+        probed = [t for t in (*watching_any, *changing_any) if t.in_graph and _is_inside(t)]
+        probed = probed if self._probes.suffice else []
+        self._probes.plan(probed)
+        inside = [tap for tap in self.due() if _is_inside(tap)]
+        self.need_eager = any(tap not in probed for tap in inside)
+        self.need_probes = any(tap in probed for tap in inside)
+        self._parameters.probed = any(tap.selector.kind == "param" for tap in probed)
         self.listeners = [Listener(self._on_op)] if watching["op"] else []
         self._bus.calls.interceptor = self if changes or on_modules else None
         self._parameters.replace(changing["param"])
@@ -58,6 +64,8 @@ class Taps:
 
     def close(self) -> None:
         self._until_next_step.close()
+        self._probes.plan([])
+        self._parameters.probed = False
         self._parameters.replace([])
 
     @contextmanager
@@ -77,7 +85,7 @@ class Taps:
         self._changing, self._current.training = defaultdict(list, own), False
         self._parameters.replace(self._changing["param"])
         try:
-            with self.rerunning():
+            with self.rerunning(), self._bus.calls.eagerly():
                 yield
         finally:
             self._changing, self._current.training = changing, training
@@ -92,10 +100,9 @@ class Taps:
         self, member: Member, invoke: Callable[..., Any], module: nn.Module, arguments: Arguments
     ) -> Any:
         path, bus, (args, kwargs) = member.path, self._bus, arguments
-        watching, changing = self._by_path.get(path) or self._match(path)
-        if not (watching or changing):
+        if (due := self._numbered(path)) is None:
             return self._parameters.invoke(invoke, module, args, kwargs)
-        call = self._numbering.call(path, self._current.batch, self._current.training)
+        watching, changing, call = due
         if "input" in watching or "input" in changing:
             given = self._pass("input", path, dict(enumerate(args)) | kwargs, call)
             args = tuple(map(given.__getitem__, range(len(args))))
@@ -113,6 +120,13 @@ class Taps:
                 for tap in watching.get("grad", ()):
                     self._hook(tap, path, output, partial(self._show_gradient, call=first))
         return output
+
+    def _numbered(self, path: str) -> tuple[ByKind, ByKind, Call] | None:
+        watching, changing = self._by_path.get(path) or self._match(path)
+        if not (watching or changing):
+            return None
+        call = self._numbering.call(path, self._current.batch, self._current.training)
+        return watching, changing, call
 
     def _pass(self, kind: str, path: str, value: Any, call: Call) -> Any:
         (watching, changing), bus = self._by_path[path], self._bus
@@ -181,6 +195,11 @@ class Taps:
 
     def _number(self, name: str) -> Call:
         return self._numbering.next(name, self._current.batch, self._current.training)
+
+
+def _is_inside(tap: Tap) -> bool:
+    """The root's values can be watched from outside a compiled model."""
+    return not tap.observes or (tap.selector.kind in MODULE_KINDS and tap.selector.glob != ROOT)
 
 
 def _due(taps: Sequence[Tap], index: int) -> ByKind:

@@ -63,7 +63,7 @@ def change_parts(taps: Iterable[Tap], path: str, value: Any, call: Call, bus: Bu
         else:
             changed = {
                 key: change(tap, name, key, tensor, call, bus)
-                for key, name, tensor in _tensors(tap, path, value)
+                for key, name, tensor in tensors_of(tap, path, value)
             }
             value = map_tensors(value, changed.get)
     return value
@@ -76,14 +76,14 @@ def change_gradients(
         return None if gradient is None else change(tap, name, key, gradient, call, bus)
 
     for tap in taps:
-        for key, name, tensor in _tensors(tap, path, output):
+        for key, name, tensor in tensors_of(tap, path, output):
             if tensor.requires_grad:
                 handle = tensor.register_hook(partial(hook, tap, name, key))
                 if tensor.is_leaf:  # its hooks outlive the graph
                     until_next_step.enter_context(handle)
 
 
-def _tensors(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
+def tensors_of(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
     """Like `parts`, but a pick that holds several tensors gives each of them."""
     for key, name, part in parts(tap, path, value):
         for inner, tensor in tensors_in(part):

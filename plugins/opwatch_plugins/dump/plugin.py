@@ -35,7 +35,7 @@ class Dump:
         self._warned_of_ids = False
         for name, selector in config.fields.items():
             see = partial(self._see_field, name)
-            context.watch(selector, see, self._wants_fields, ragged=True)
+            context.watch(selector, see, self._wants_fields, ragged=True, in_graph=True)
         for glob in config.params:
             # This goes on after the dump has stopped, since FSDP2's ranks gather shards together.
             context.watch(f"param:{glob}", self._see_parameter, self._is_due)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -154,6 +154,13 @@ class QuantizerCall:
             rows = (scheme.state_rows, *shape)
             self.state = self.empty(rows, dtype=torch.int32, device=device).zero_()
         return self.state
+
+
+def in_graph(scheme: Scheme) -> Literal["straight_through", "elementwise"] | None:
+    """How the gradient passes in a compiled graph. None if the result may need a wider dtype."""
+    if not scheme.dequantize and scheme.bits > min(_WHOLE_NUMBER_BITS.values()):
+        return None
+    return "elementwise" if scheme.zero_clipped_grad else "straight_through"
 
 
 def check_tensor(x: Tensor) -> None:

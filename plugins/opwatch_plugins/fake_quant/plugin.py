@@ -15,7 +15,7 @@ from torch import Tensor
 from opwatch import ConfigError, hookimpl
 from opwatch.plugin import Context, ModelCall, Selected, Step
 from opwatch_plugins.fake_quant import weights
-from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource, in_graph
 from opwatch_plugins.fake_quant.compressed import CompressedModel, has_model, require_library
 from opwatch_plugins.fake_quant.compressed_rules import clips_elsewhere
 from opwatch_plugins.fake_quant.config import COMPRESSED, FakeQuantConfig
@@ -54,7 +54,8 @@ class FakeQuant:
             config.apply or has_history or config.export or config.freeze_step is not None
         )
         for index, rule in enumerate(config.rules):
-            context.transform(rule.select, partial(self._transform, index), self._is_due)
+            transform = partial(self._transform, index)
+            context.transform(rule.select, transform, self._is_due, in_graph=in_graph(rule))
 
     def export(
         self,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import pydantic
 import torch
 from torch import Tensor, nn
 
-from opwatch.plugin import CheckpointLog
+from opwatch.plugin import CheckpointLog, GraphFunction
 from opwatch_plugins.fake_quant import noise
-from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
+from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource, in_graph
 from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, Rounding, Scheme
 
 
@@ -72,14 +73,32 @@ class FakeQuantizer(nn.Module):
             origin = torch.get_rng_state().tolist() if seed is None else seed
             self.register_buffer("stream", torch.tensor(noise.key_of(str(origin))))
         self.register_load_state_dict_pre_hook(_make_room)
+        self._bind()
+
+    def _bind(self) -> None:
+        gradient = in_graph(self._scheme)
+        self._run: Callable[[Tensor], Tensor] = (
+            GraphFunction(self._quantize, gradient)
+            if gradient
+            else torch.compiler.disable(self._quantize)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_run"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bind()
 
     @property
     def scale(self) -> Tensor | None:
         """The observer's clipping thresholds, or None if it has seen nothing."""
         return self.state[0].view(torch.float32).clone() if self.state.numel() else None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
+        return self._run(x)
+
+    def _quantize(self, x: Tensor) -> Tensor:
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise QuantizerError(
                 "torch.jit.trace cannot record a FakeQuantizer: put nn.Identity() in its place"

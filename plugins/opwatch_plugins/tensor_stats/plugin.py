@@ -69,7 +69,7 @@ class TensorStats:
         self._selected_by: dict[str, int] = {}
         is_due = Schedule(every_steps=config.every_steps)
         for number, selector in enumerate(config.select):
-            context.watch(selector, partial(self._see, number), is_due)
+            context.watch(selector, partial(self._see, number), is_due, in_graph=True)
 
     def _see(self, selector: int, selected: Selected) -> None:
         if not (selected.training or self._config.evaluation):

@@ -30,7 +30,8 @@ class DeadUnits:
         self._steps = self._last_step = 0
         self._warned: set[str] = set()
         for selector in config.select:
-            context.watch(selector, self._see)
+            # `_see` keeps no tensor, so a compiled model can call it from inside its graph.
+            context.watch(selector, self._see, in_graph=True)
 
     def _see(self, selected: Selected) -> None:
         if not (selected.training and isinstance(selected.value, torch.Tensor)):
