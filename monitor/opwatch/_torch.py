@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import itertools
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +14,7 @@ from datetime import timedelta
 from functools import reduce
 from importlib import import_module
 from operator import getitem, or_
-from types import CellType, FunctionType
+from types import CellType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -141,6 +142,26 @@ def has_own_dispatch(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
+# Function modes
+
+transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def add_function_mode(mode: Any) -> None:
+    """Put `mode` beneath the script's own, but above a default device's, which must be lowest."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    modes.insert(bool(modes) and type(modes[0]).__name__ == "DeviceContext", mode)
+    for each in modes:
+        _C._push_on_torch_function_stack(each)
+
+
+def remove_function_mode(mode: Any) -> None:
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for each in reversed(modes):
+        if each is not mode:
+            _C._push_on_torch_function_stack(each)
+
+
 # Tensors
 
 
@@ -231,6 +252,30 @@ def autograd_inside_op() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+
+
+def custom_function_call() -> tuple[Any, tuple[Any, ...], dict[str, Any], FrameType] | None:
+    """The outermost autograd Function that is running: its `apply`, its arguments and its frame."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _APPLY]
+    if not frames:
+        return None
+    names = frames[-1].f_locals
+    return names["cls"].apply, names["args"], names["kwargs"], frames[-1]
+
+
+def is_custom_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """For each kind of device on which autocast is on."""
+    if not _C._is_any_autocast_enabled():
+        return {}
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
 
 
 def saved_tensor_hook() -> object | None:
@@ -381,6 +426,23 @@ class EagerStance:
             self._theirs, frames._stance = frames._stance, self._ours
 
 
+def is_inside_compiled() -> bool:
+    return any(is_compile_wrapper(frame) for frame, _ in traceback.walk_stack(None))
+
+
+def before_compiled(notify: Callable[[], None]) -> tuple[Any, str, Any]:
+    """What to replace, and with what, to have `notify` called before any compiled function."""
+    frames: Any = sys.modules["torch._dynamo.eval_frame"]
+    original = frames._callback_from_stance
+
+    def callback_from_stance(callback: Any) -> Any:
+        if callback is not None:  # else the function is one that is never compiled
+            notify()
+        return original(callback)
+
+    return frames, "_callback_from_stance", callback_from_stance
+
+
 def is_compile_wrapper(frame: Any) -> bool:
     code = frame.f_code
     return bool(code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py"))
@@ -469,6 +531,10 @@ def is_joined(ddp: nn.Module) -> bool:
 def communication_hooks(ddp: nn.Module) -> list[tuple[Callable[..., Any], Any]]:
     """Each hook that was registered with DDP, and its state."""
     return ddp._comm_hooks  # type: ignore[return-value]
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

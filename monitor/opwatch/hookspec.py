@@ -29,6 +29,14 @@ def on_start() -> None:
 
 
 @hookspec
+def on_exception(error: Exception, tensors: list[Tensor]) -> None:
+    """`error` is about to end the run. Unlike in `on_close`, the monitor is still attached.
+
+    `tensors` are the variables of the code that raised it. Other ranks may know nothing of it.
+    """
+
+
+@hookspec
 def on_close(error: BaseException | None) -> None:
     """The monitor is leaving, because of `error` if there is one. A step may be unfinished."""
 

@@ -65,7 +65,15 @@ class Monitor:
         self._patches: Patches | None = None
         self._unlogged: list[tuple[PluginError, str]] = []  # failures from before the start
         resources = Resources(
-            events, layout, models, optimizers, runtime.machine, runtime.current, budget, data_group
+            events,
+            layout,
+            models,
+            optimizers,
+            runtime.machine,
+            runtime.current,
+            budget,
+            data_group,
+            runtime.rerunner,
         )
         for key, entry in settings.plugins.items():
             guard = Guard(key, entry.on_error == "disable", self._step_index, self._disable)
@@ -164,13 +172,15 @@ class Monitor:
             return
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        if error is None:
-            try:
-                with self._runtime.bus.suspended():
+        try:
+            with self._runtime.bus.suspended():
+                if error is None:
                     self._runtime.finish()
-            except BaseException as late:
-                self._close(late)
-                raise
+                elif isinstance(error, Exception) and not isinstance(error, OpwatchError):
+                    self._runtime.fail(error)
+        except BaseException as late:
+            self._close(late)
+            raise
         self._close(error)
 
     def _step_index(self) -> int:

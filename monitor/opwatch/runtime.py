@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -26,7 +26,7 @@ from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.hosting.decisions import Decisions
 from opwatch.hosting.host import Host
-from opwatch.recovery.controls import UpdateControl
+from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import Rollback
 from opwatch.recovery.trial import ModelCall
@@ -36,16 +36,17 @@ from opwatch.steps.recording import RootCall
 from opwatch.steps.retention import Retention
 from opwatch.steps.step import Step, StepMachine, StepRecord
 from opwatch.steps.summary import StepSummary
+from opwatch.steps.tape import Stretch, Tape
 from opwatch.taps.taps import Taps
 from opwatch.taps.unmatched import Unmatched
+from opwatch.tensors.frames import tensors_near
 from opwatch.tensors.tree import tensors_in
 
 
 class Forward(NamedTuple):
     """An outermost model call in progress."""
 
-    of_pass: Pass
-    recorded: RootCall | None = None
+    recorded: RootCall | None
     #: For an evaluation, which has a pass of its own, the one to go back to.
     interrupted: Pass | None = None
 
@@ -68,6 +69,7 @@ class Runtime:
         self.machine: StepMachine = Machine(index, Pass, self)
         self.current, self.host = Current(), Host()
         self.bus = Bus(Calls(models))
+        self.tape = Tape(self.bus.calls, lambda: self.machine.current)
         self.agreement = Agreement(models, data_group)
         self.driver: Driver = GuessingDriver(self)
         self.feed = Feed(self, lambda: self.driver)
@@ -86,11 +88,12 @@ class Runtime:
             lambda record: self.driver.can_repeat(record),
             self.warn_once,
         )
-        self._rerunner = Rerunner(
+        self.rerunner = Rerunner(
             self.machine,
             self.current,
             self.bus,
             self._taps,
+            self.tape,
             optimizers,
             budget,
             self._rollback,
@@ -113,7 +116,7 @@ class Runtime:
     @property
     def is_watching(self) -> bool:
         calls = self.bus.calls
-        if calls.thread.suspended or self._rerunner.running:
+        if calls.thread.suspended or self.rerunner.running:
             return False
         return calls.on_training_thread() or (self.attached and _torch.current_node() is not None)
 
@@ -126,6 +129,7 @@ class Runtime:
         patches.install()
         undo.callback(self.detach)
         self.bus.calls.training_thread = threading.get_ident()
+        self.bus.calls.thread.tape = self.tape
         return patches
 
     def start(self) -> None:
@@ -147,11 +151,17 @@ class Runtime:
         plan = self.host.replan()
         self._unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
 
+    def fail(self, error: Exception) -> None:
+        """The monitor is leaving because of `error`."""
+        if self.host.plan.hooks["on_exception"]:
+            self.host.call("on_exception", error, tensors_near(error))
+
     def detach(self) -> None:
         self.bus.calls.training_thread = 0
         self.events.muted.clear()
         self._decisions.forget()
         self._taps.close()
+        self.tape.stop()
         self.bus.configure((), module_values=False)
 
     def warn_once(self, event: str, message: str) -> None:
@@ -168,6 +178,8 @@ class Runtime:
 
     def hand_over(self, batch: Batch) -> None:
         self.host.call("on_hand_over", batch)
+        if self.bus.calls.on_training_thread() and not self.machine.busy:
+            self.tape.batch_came()
 
     def expect_hidden_forward(self) -> None:
         if self.rewinds and self.machine.state is State.IDLE and not self.machine.steps_ended:
@@ -195,7 +207,6 @@ class Runtime:
             self._taps.on_batch(fetched.batch)
 
     def batch_left(self) -> None:
-        self.machine.current.recording.release_graph()
         self.machine.send(LoopEvent.BATCH_LEFT)
 
     # Passes
@@ -207,19 +218,22 @@ class Runtime:
             self._taps.evaluation_call()
             own = Pass(None)
             own.work_on(self.current.batch, arguments, module)
-            return Forward(own, interrupted=machine.swap_pass(own))
+            call = None
+            if self.tape.enabled:
+                call = self.tape.model_call(module, arguments, own, machine.current)
+            return Forward(call, interrupted=machine.swap_pass(own))
         if machine.state is State.UPDATED:
             self._rollback.mark_update()
         machine.send(LoopEvent.FORWARD_BEGAN)
-        self._rollback.extend()
         self._before_forward(module, arguments)
+        calls_before = len(self._record.passes) + machine.current.call_count
+        self._rollback.before_forward(is_early=machine.steps_ended < 2 and calls_before < 4)
         machine.current.work_on(self.current.batch, arguments, module)
         self._retention.trim(machine.current)
-        if not self.host.plan.records:
-            return Forward(machine.current)
-        call = RootCall(module, arguments, self.models.generators())
-        machine.current.recording.add(call)
-        return Forward(machine.current, call)
+        records = self.host.plan.records
+        return Forward(
+            self.tape.model_call(module, arguments, None, machine.current) if records else None
+        )
 
     def _before_forward(self, module: nn.Module, arguments: Arguments) -> None:
         for guard, function in self.host.having("before_forward"):
@@ -228,35 +242,38 @@ class Runtime:
 
     def forward_ended(self, token: Forward, output: Any, is_result: bool) -> None:
         try:
-            if token.recorded is not None:
-                token.recorded.returned(output)
             if (is_result or token.interrupted) and self.host.plan.hooks["on_evaluation"]:
                 self.host.call("on_evaluation", [tensor for _, tensor in tensors_in(output)])
         finally:
-            if token.interrupted is not None:
-                self.machine.swap_pass(token.interrupted)
+            self._leave_forward(token, output, failed=False)
 
     def forward_failed(self, token: Forward, error: BaseException) -> None:
-        if token.recorded is not None:
-            token.of_pass.recording.discard(token.recorded)
+        self._leave_forward(token, None, failed=True)
+
+    def _leave_forward(self, token: Forward, output: Any, failed: bool) -> None:
         if token.interrupted is not None:
             self.machine.swap_pass(token.interrupted)
+        elif not failed:
+            self._rollback.after_forward()
+        self.tape.model_returned(token.recorded, output, failed)
 
-    def record_whole(
+    @contextmanager
+    def recording_whole(
         self, module: nn.Module, arguments: Arguments, again: Callable[..., Any]
-    ) -> RootCall:
-        """For code that is about to make a pass's model calls and compute its loss.
+    ) -> Iterator[list[Any]]:
+        """Around code that makes a pass's model calls. A rerun calls `again` in its place.
 
-        Given to `whole_returned`, it stands for those calls, and a rerun calls `again`.
+        Put the loss into the list.
         """
-        return RootCall(module, arguments, self.models.generators(), again)
-
-    def whole_returned(self, call: RootCall, loss: Any) -> None:
-        call.returned(loss)
-        current = self.machine.current
-        if not current.call_count:
-            current.work_on(self.current.batch, call.arguments or ((), {}))
-        current.recording.replace_calls(call)
+        with self.bus.suspended():
+            self.machine.current.work_on(self.current.batch, arguments)
+            call = self.tape.model_call(module, arguments, None, self.machine.current, again)
+        loss: list[Any] = []
+        try:
+            yield loss
+        finally:
+            with self.bus.suspended():
+                self.tape.model_returned(call, loss[0] if loss else None, failed=not loss)
 
     def backward_began(self, loss: Loss) -> None:
         self.current.training = True
@@ -265,12 +282,15 @@ class Runtime:
         if not current.call_count:
             current.work_on(self.current.batch, None)
             self._retention.trim(current)
+        if self.host.plan.records:
+            self.tape.backward(loss.arguments, loss.roots)
         current.take_loss(loss)
         if current.loss is not None:
             self._taps.on_loss(current.unscaled_loss)
 
     def backward_ended(self) -> None:
         self.machine.send(LoopEvent.BACKWARD_ENDED)
+        self.tape.open(Stretch.AFTER_BACKWARD)
 
     def backward_failed(self) -> None:
         if self.machine.state is State.BACKWARD:
@@ -292,6 +312,7 @@ class Runtime:
 
     def update_began(self, control: UpdateControl) -> bool:
         self.current.training = True
+        self.tape.close()
         self.machine.send(LoopEvent.UPDATE_BEGAN, control.optimizer)
         self.events.muted.clear()  # a step that runs again has now got as far as the first time
         return self._decisions.ask(self._view, self._record, control)
@@ -302,8 +323,13 @@ class Runtime:
     def update_ended(self) -> None:
         outcome = self._decisions.finish(self._record)
         self.machine.send(LoopEvent.UPDATE_ENDED, outcome)
+        if outcome in (Outcome.SKIPPED, Outcome.REPLAYED):  # one that steps later must not use them
+            for optimizer in self.optimizers.outstanding(self._record.updated):
+                OptimizerUpdate(optimizer).withhold()
         if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
             self._rollback.restore_model()
+        if not self.machine.busy:
+            self.tape.begin_pass()
 
     def update_deferred(self) -> None:
         if self._is_updating:
@@ -328,7 +354,7 @@ class Runtime:
 
     def step_began(self, record: StepRecord, split: bool) -> None:
         plan = self.host.plan
-        self._view = Step(record, self.machine, self._decisions, self._rerunner)
+        self._view = Step(record, self.machine, self._decisions, self.rerunner)
         self._retention = Retention(record, plan.kept_bytes, plan.releases_batches)
         self._summary.begin()
         if plan.rewinds and not self._rollback.taken:
@@ -336,6 +362,7 @@ class Runtime:
         self.host.call("on_step_begin", self._view)
 
     def step_over(self, record: StepRecord, split: bool) -> None:
+        self.tape.step_over(split)
         if record.outcome is Outcome.REPLAYED:
             self._rollback.restore_model()
             self._rollback.restore_plugins()
@@ -377,6 +404,7 @@ class Runtime:
         if not self.attached:
             return
         plan, index = self.host.replan(), self.machine.index
+        self.tape.next_step(plan.rewinds and plan.kept_bytes > 0, self.machine.steps_ended)
         self._listening = plan.wanting_ops(index)
         self._taps.plan(index, plan.watches, plan.transforms)
         listeners = [*self._listening, *self._taps.listeners]

@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+import loop_nan_cases
 import more_nan_cases
 import nan_cases
 import opwatch
@@ -50,3 +53,22 @@ def test_case_without_batches_or_arguments(build):
             expect.kind,
         )
         assert finding.op in (expect.ops or [None])
+
+
+@pytest.mark.parametrize("build", [*CASES, *loop_nan_cases.CASES], ids=lambda build: build.__name__)
+def test_case_under_the_readmes_setting(build, device):
+    with case_on(device, build) as case:
+        monitor = checked(case.model, case.optimizer, mode="replay", action="skip")
+        with contextlib.suppress(ValueError):
+            finding_of(monitor, case.step, range(case.steps))
+    expect, events = case.expect, logged(monitor)
+    assert bool(events) == (expect is not None)
+    if expect is not None:
+        event = next(each for each in events if "during evaluation" not in (each["note"] or ""))
+        found = event["step"], event["phase"], event["kind"], event["module"]
+        assert found == (expect.step, expect.phase, expect.kind, expect.module)
+        if expect.phase in ("input", "optimizer"):
+            assert event["op"] is None
+        else:
+            assert event["op"] in (*expect.ops, *filter(None, map(ON_CUDA.get, expect.ops)))
+            assert event["source"].rpartition(":")[0] == build.__code__.co_filename

@@ -235,11 +235,7 @@ def test_a_second_optimizer_with_a_backward_of_its_own(mode):
     finding = finding_of(monitor, step, poisoned_batches("cpu", 2))
     assert finding.step == 2
     assert all(parameter.isfinite().all() for parameter in second.parameters())
-    if mode == "replay":
-        assert finding.op is None and "already changed the weights" in finding.note
-        assert (finding.samples, finding.whole_batch) == ([20, 21, 22], True)
-    else:
-        assert_names_the_poison(finding)
+    assert_names_the_poison(finding)
 
 
 @both_modes

@@ -237,7 +237,7 @@ def test_ruined_weights_do_not_get_later_batches_blamed():
     model = Regressor(norm=False)
     optimizer = sgd(model)
 
-    def step(batch):  # with no module call, nothing can be run again
+    def step(batch):  # with no module call
         learn(optimizer, (model.head.weight[:, :4] * (batch["x"] + 50).log()).sum())
 
     monitor = checked(model, optimizer, mode="replay", action="warn")
@@ -259,7 +259,7 @@ def test_a_teachers_last_call_is_no_step_once_the_optimizer_is_gone():
     assert len(read_events(monitor.run_dir, "step")) == 6
 
 
-def test_a_value_from_the_loops_own_code_is_not_called_input():
+def test_a_value_from_the_loops_own_code_gets_its_op():
     model = Regressor()
     optimizer = sgd(model)
 
@@ -269,7 +269,7 @@ def test_a_value_from_the_loops_own_code_is_not_called_input():
     monitor = checked(model, optimizer, mode="replay", action="skip")
     finding_of(monitor, step, poisoned_batches("cpu", 2))
     [event] = logged(monitor)
-    assert event["phase"] == "forward" and "the loop's own code" in event["note"]
+    assert (event["phase"], event["op"], event["note"]) == ("forward", "aten.sqrt", None)
 
 
 def two_faults(rank, world):

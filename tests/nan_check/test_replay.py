@@ -42,13 +42,9 @@ def test_a_fault_in_the_loops_own_code(action, device):
     monitor = checked(mode="replay", action=action, config=IDS)
     finding_of(monitor, stepper(model, loss_of), poisoned_batches(device, 2))
     [event] = logged(monitor)
-    if action == "raise":
-        assert (event["op"], event["source"]) == ("aten.sqrt", line_of(loss_of, "sqrt"))
-        assert event["samples"] == [21]
-    else:
-        assert event["op"] is None and "does not hold the loss" in event["note"]
-        assert (event["step"], event["samples"], event["whole_batch"]) == (2, [20, 21, 22], True)
-        assert event["damage"] == ["loss", "param_grad:weight", "param_grad:bias"]
+    assert (event["op"], event["source"]) == ("aten.sqrt", line_of(loss_of, "sqrt"))
+    assert (event["step"], event["samples"], event["whole_batch"]) == (2, [21], False)
+    assert event["damage"] == ["loss", "param_grad:weight", "param_grad:bias"]
 
 
 def test_a_fault_in_a_model_whose_loss_is_computed_outside_it():

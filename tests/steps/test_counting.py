@@ -277,3 +277,34 @@ def test_once_a_run_without_an_optimizer_has_trained_other_batches_are_evaluatio
                 for batch in monitor.batches(numbered_batches(3, 7)):
                     model.eval()(batch["x"])
     assert monitor.plugin("story").steps == [[0], [10], [20], [30]]
+
+
+def test_a_loops_own_rare_skips_each_count():
+    model, optimizer = small_run()
+    with checked(model, optimizer, mode="replay") as monitor:
+        for at, x in enumerate(data(monitor, 12, True)):
+            model(x).square().mean().backward()
+            if at not in (2, 5, 8, 9):
+                optimizer.step()
+            optimizer.zero_grad()
+    assert steps(monitor, "skipped") == [at in (2, 5, 8, 9) for at in range(12)]
+
+
+def test_a_second_optimizer_at_a_rate_of_zero_is_held_back_too():
+    model = Net()
+    optimizers = [torch.optim.SGD(part.parameters(), 0.0) for part in (model.blocks, model.head)]
+    with checked(model, optimizers, action="skip") as monitor:
+        model(torch.full((3, 4), torch.nan)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert steps(monitor, "skipped") == [True] and model.head.weight.isfinite().all()
+
+
+def test_an_optimizer_in_backward_beside_an_ordinary_one():
+    model = Net()
+    inside, ordinary = torch.optim.SGD([model.head.weight], 0.01), sgd(model.blocks)
+    model.head.weight.register_post_accumulate_grad_hook(lambda _: inside.step())
+    with checked(model, [inside, ordinary]) as monitor:
+        for x in data(monitor, 4, True):
+            learn(model, ordinary, x)
+    assert len(steps(monitor)) == 4

@@ -237,3 +237,74 @@ def under_ddp(rank, world):
 
 def test_ddps_reducer_and_communication_hooks():
     assert run_ranks(2, under_ddp) == [[[], [], [True]]] * 2
+
+
+class Sharpness(torch.optim.Optimizer):
+    """Like SAM: it moves along the gradients in hand, calls its closure there, and comes back."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure):
+        weights = self.param_groups[0]["params"]
+        moves = [p.grad / 100 for p in weights]
+        torch._foreach_add_(weights, moves)
+        with torch.enable_grad():
+            closure(clear=True)
+        torch._foreach_sub_(
+            weights, [a + p.grad / 100 for a, p in zip(moves, weights, strict=True)]
+        )
+
+
+def test_a_skip_under_an_optimizer_that_moves_before_its_closure():
+    def sharpen(model, batches):
+        torch.manual_seed(1)
+        optimizer = Sharpness(model.parameters())
+        for batch in batches:
+
+            def closure(clear, batch=batch):
+                optimizer.zero_grad(clear)
+                model(batch["x"], batch["y"]).backward()
+
+            closure(True)
+            optimizer.step(closure)
+
+    model, twin, batches = Regressor(), Regressor(), poisoned_batches("cpu", 2)
+    sharpen(twin, batches[:2] + batches[3:])
+    with checked(model, mode="replay", action="skip") as monitor:
+        sharpen(model, monitor.batches(batches))
+    assert same_state([model], [twin])
+
+
+def test_a_skip_clears_the_gradients_of_an_optimizer_that_steps_later():
+    model = Regressor()
+    often, rarely = (torch.optim.SGD(m.parameters(), 0.01) for m in (model.body, model.head))
+    with checked(model, [often, rarely], mode="replay", action="skip") as monitor:
+        train(model, often, monitor.batches(poisoned_batches("cpu", 1)))
+    assert len(logged(monitor)) == 1 and model.head.weight.grad.isfinite().all()
+
+
+def test_a_rerun_changes_no_tensor_that_a_module_holds_and_runs_no_accumulation_hook():
+    model, accumulated = Regressor(), []
+    model.seen = torch.zeros(())
+    model.register_forward_pre_hook(lambda module, _: module.seen.add_(1) is None or None)
+    model.head.weight.register_post_accumulate_grad_hook(accumulated.append)
+    with checked(model, mode="replay", action="warn") as monitor:
+        train(model, torch.optim.SGD(model.parameters(), 0.01), poisoned_batches("cpu", 5))
+    assert (logged(monitor)[0]["op"], model.seen, len(accumulated)) == ("aten.log", 6, 6)
+
+
+def probe_on_rank_zero(rank, world):
+    model, probe = DDP(Regressor(norm=False)), nn.Linear(4, 1)
+    with checked(mode="replay", action="skip"):
+        train(model, torch.optim.SGD(model.parameters(), 0.01), poisoned_batches("cpu", count=2))
+        if rank == 0:
+            probe(torch.ones(2, 4)).sum().backward()
+            torch.optim.SGD(probe.parameters(), 0.01).step()
+        dist.barrier()
+    return probe.weight.grad is not None
+
+
+def test_one_rank_may_train_a_model_of_its_own():
+    assert run_ranks(2, probe_on_rank_zero, seconds=60) == [True, False]

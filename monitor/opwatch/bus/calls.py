@@ -68,7 +68,7 @@ class Calls:
         #: A module whose call has been intercepted at the compile wrapper around it.
         self.claimed: nn.Module | None = None
         self.interceptor: Interceptor | None = None
-        self.rerun_site: Site | None = None  # where the call that is being rerun was first made
+        self._rerun_site: Site | None = None  # where the call that is being rerun was first made
         self.thread = ThreadState()
         #: The id of the thread that trains, or 0 while no monitor is attached.
         self.training_thread = 0
@@ -95,6 +95,24 @@ class Calls:
         finally:
             self.eager = before
             self.stance.hold(was_held)
+
+    @contextmanager
+    def from_site(self, site: Site | None, is_root: bool) -> Iterator[None]:
+        """For a rerun, whose ops are to have the line that the loop made the call at."""
+        if is_root:
+            self._rerun_site = site
+        else:
+            self.stack.append((None, site or NOWHERE, None))
+        try:
+            yield
+        finally:
+            self._rerun_site = None
+            if not is_root:
+                self.stack.pop()
+
+    def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The search for an op's line stops at this file, and takes the site on the stack."""
+        return function(*args, **kwargs)
 
     def replacement(self, original: Callable[..., Any], roots: RootListener) -> Callable[..., Any]:
         """What stands in for `nn.Module.__call__`. Compiled code keeps it after we have left."""
@@ -141,8 +159,8 @@ class Calls:
             site, claimed, target = NOWHERE, self.claimed, module
             if self.locating:
                 site = find_site(sys._getframe(2), stack[-1][1] if stack else None)
-                if outermost and self.rerun_site is not None:
-                    site = self.rerun_site
+                if outermost and self._rerun_site is not None:
+                    site = self._rerun_site
             stack.append((member.label, site, LEAF_CODE.get(type(module))))
             if not self.detailed:
                 thread.passing = True

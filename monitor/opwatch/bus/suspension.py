@@ -6,11 +6,17 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from opwatch import _torch
 
 _POLL_S = 0.0005
+
+
+class Liftable(Protocol):
+    def lift(self) -> None: ...
+
+    def lower(self) -> None: ...
 
 
 class ThreadState(threading.local):
@@ -20,6 +26,8 @@ class ThreadState(threading.local):
     passing = False
     #: The dispatch mode goes on its stack when the suspension ends.
     holds_mode = False
+    #: The function mode, which only the training thread has.
+    tape: Liftable | None = None
 
 
 class Suspension:
@@ -102,7 +110,15 @@ class Suspension:
 class _Entry:
     """A class, since a generator costs several microseconds at each watched module."""
 
-    __slots__ = ("_differentiable", "_guard", "_outermost", "_owner", "_waits", "_was_passing")
+    __slots__ = (
+        "_differentiable",
+        "_guard",
+        "_outermost",
+        "_owner",
+        "_tape",
+        "_waits",
+        "_was_passing",
+    )
 
     def __init__(self, owner: Suspension, differentiable: bool, waits: bool = True) -> None:
         self._owner, self._differentiable, self._waits = owner, differentiable, waits
@@ -118,6 +134,9 @@ class _Entry:
             self._was_passing = thread.passing
             thread.suspended = thread.passing = True
             thread.holds_mode = owner.mode_is_on and _torch.remove_mode(owner.mode)
+            self._tape = thread.tape if _torch.current_node() is None else None
+            if self._tape is not None:
+                self._tape.lift()
         self._guard: Any = None if self._differentiable else _torch.no_transforms()
         if self._guard is not None:
             self._guard.__enter__()
@@ -130,4 +149,6 @@ class _Entry:
             thread.suspended, thread.passing = False, self._was_passing
             if thread.holds_mode and owner.mode_is_on:
                 _torch.add_mode(owner.mode)
+            if self._tape is not None:
+                self._tape.lower()
             owner.entered.pop()

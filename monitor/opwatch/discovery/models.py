@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.errors import OpwatchError
 from opwatch.tensors.rng import Generator, is_generator
+
+#: A module's live table of buffers or parameters, a name in it, and the tensor that it had.
+Slot = tuple[dict[str, Any], str, Tensor | None]
 
 _REFUSED = {
     "DataParallel": "nn.DataParallel, whose replicas run on threads; use DistributedDataParallel",
@@ -51,12 +55,13 @@ class Models:
         self.any_found = False  # even if it has been garbage-collected since
         self.compiled = False  # some module is compiled
         self.ran_compiled = False  # or some model has been called from compiled code
-        self._ddp: weakref.ref[nn.Module] | None = None
+        self._ddps = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._tables: dict[bool, list[tuple[str, weakref.ref[nn.Module]]]] = {}
         self._owners: dict[int, str] = {}
+        self._written = WeakIdKeyDictionary()  # a module -> the names of such parameters
         self._generators: tuple[int, list[Generator]] = -1, []
         for model in given:
             self._add_root(model)
@@ -104,9 +109,9 @@ class Models:
                     self._add_root(top)
 
     @property
-    def ddp(self) -> nn.Module | None:
-        """The DistributedDataParallel around a watched model."""
-        return None if self._ddp is None else self._ddp()
+    def ddps(self) -> list[nn.Module]:
+        """Each DistributedDataParallel around a watched model."""
+        return list(self._ddps) if self._ddps else []
 
     @property
     def in_use(self) -> bool:
@@ -124,8 +129,24 @@ class Models:
     def parameters(self) -> dict[str, Tensor]:
         return self._named(False, _torch.own_parameters)
 
-    def buffers(self) -> dict[str, Tensor]:
-        return self._named(True, _torch.own_buffers)
+    def buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
+        buffers = self._named(True, _torch.own_buffers)
+        if written_parameters and (written := {id(each) for *_, each in self._written_slots()}):
+            buffers |= {name: p for name, p in self.parameters().items() if id(p) in written}
+        return buffers
+
+    def note_written(self, module: nn.Module, name: str) -> None:
+        """The forward pass writes this frozen parameter."""
+        self._written.setdefault(module, set()).add(name)
+        self.generation += 1
+
+    def is_written(self, module: nn.Module, name: str) -> bool:
+        return name in self._written.get(module, ())
+
+    def _written_slots(self) -> Iterator[Slot]:
+        for module, names in self._written.items():
+            table = _torch.own_parameters(module)
+            yield from ((table, name, table[name]) for name in sorted(names & table.keys()))
 
     def tensor_paths(self, buffers: bool) -> list[str]:
         """All that selects a tensor: its name in `parameters` or `buffers`, and each path."""
@@ -153,7 +174,9 @@ class Models:
             named[key] = own_paths[1:] if key == own_paths[0] else own_paths
         return {key: others for key, others in named.items() if others}
 
-    def buffer_slots(self) -> Iterator[tuple[dict[str, Any], str, Tensor | None]]:
+    def buffer_slots(self) -> Iterator[Slot]:
+        """With the frozen parameters that the forward pass writes."""
+        yield from self._written_slots()
         for _, ref in self._table(buffers=True):
             if (module := ref()) is not None:
                 table = _torch.own_buffers(module)
@@ -229,7 +252,7 @@ class Models:
         self.members[key] = Member(ref, path, wrapper=inner is not None)
         self.compiled |= _torch.is_compiled(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            self._ddp = weakref.ref(module)
+            self._ddps[module] = None
         if inner is not None:
             self._add(inner, path)
             return

@@ -105,7 +105,8 @@ class Optimizers:
         """
         unused = [] if self._models.given else list(filter(_is_unused, self._candidates))
         known = (*self.found(), *unused)
-        return [each for each in known if not (each in updated or _covers(updated, each))]
+        done = set(updated)
+        return [each for each in known if not (each in done or _covers(updated, each))]
 
     def may_gain_one(self) -> bool:
         """Whether some weights have gradients, and no optimizer yet."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,15 +53,34 @@ class Agreement:
         self._models, self._data_group = models, data_group
         self._channel: Channel | None = None
         self._world: Any = None
+        self._is_own = False
+        self._replicated: tuple[Any, set[int]] = None, set()
         self._sharded: tuple[int, bool] | None = None
+
+    def concern(self, weights: Callable[[], Sequence[Tensor]]) -> None:
+        """Until the next call, agreement is about an update of these.
+
+        One rank may train a model of its own, such as a probe, beside the one that all share.
+        """
+        self._is_own = False
+        if self._data_group is None and self.is_tied:
+            if self._replicated[0] != (key := (self._models.generation, len(self._models.ddps))):
+                ids = {id(p) for ddp in self._models.ddps for p in ddp.parameters()}
+                self._replicated = key, ids
+            own = weights()
+            if not any(id(p) in self._replicated[1] or _torch.is_distributed(p) for p in own):
+                # Weights of no module, such as master copies, may follow the shared ones.
+                watched = set(map(id, self._models.parameters().values()))
+                self._is_own = any(id(p) in watched for p in own)
 
     @property
     def is_tied(self) -> bool:
-        if not is_distributed():
+        if self._is_own or not is_distributed():
             return False
-        ddp = self._models.ddp
-        if ddp is not None:  # a rank that has joined takes no steps, and would never answer
-            return not _torch.is_joined(ddp)
+        if (
+            ddps := self._models.ddps
+        ):  # a rank that has joined takes no steps, and would never answer
+            return not any(map(_torch.is_joined, ddps))
         return self._is_open() or self._data_group is not None or self._is_sharded()
 
     def any(self, flags: Flags) -> Flags:
@@ -76,7 +95,7 @@ class Agreement:
 
     def _open(self) -> Channel:
         if self._channel is None or not self._is_open():
-            ddp: Any = self._models.ddp
+            ddp: Any = next(iter(self._models.ddps), None)
             group = new_group(None if ddp is None or self._is_sharded() else ddp.process_group)
             device = collective_device(group, self._models.parameters().values())
             self._channel, self._world = Channel(group, device), dist.group.WORLD

@@ -13,6 +13,7 @@ from opwatch import _torch
 from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.bus.calls import RUNS_EAGERLY, Arguments
 from opwatch.discovery.models import unwrap
+from opwatch.discovery.optimizers import parameters_of
 from opwatch.drivers.protocol import Core
 from opwatch.errors import OpwatchError
 from opwatch.recovery.controls import ManualUpdate, UpdateControl
@@ -92,11 +93,11 @@ class Driver(ABC):
             return  # a hook has caught a plugin's error
         core.backward_ended()
         if step.updates_in_backward:
-            core.end_step()
-            return
-        if core.optimizers.found():
+            if not core.optimizers.outstanding(step.updated):
+                core.end_step()
+        elif core.optimizers.found():
             self._with_gradient = self._parameter_with_gradient()
-        else:
+        else:  # the loop may change the weights at once, so this is the last chance to ask
             core.update_began(ManualUpdate(core.models))
             core.update_deferred()
 
@@ -142,6 +143,11 @@ class Driver(ABC):
             self.core.end_step(LoopEvent.STEP_SPLIT)
         return True
 
+    def has_gradients_in_hand(self) -> bool:
+        """Whether the current batch has had its backward, as before SAM's `step(closure)`."""
+        step = self.machine.step
+        return self.machine.state is State.READY and step is not None and not step.updated
+
     def update_began(self, control: UpdateControl) -> bool:
         self.prepare_learning(is_backward=False)
         return self.core.update_began(control)
@@ -151,7 +157,7 @@ class Driver(ABC):
         self._with_gradient = None
         step = self.machine.step
         assert step is not None
-        if step.updates_in_backward:
+        if self.machine.state is State.BACKWARD:
             return
         optimizers, is_first = self.core.optimizers, not self.machine.steps_ended
         more_may_come = optimizers.outstanding(step.updated) or (
@@ -161,10 +167,13 @@ class Driver(ABC):
             self.core.end_step()
 
     def _only_makes_state(self, optimizer: Optimizer) -> bool:
-        """Checkpointing creates an optimizer's state with a step of no length, from no pass."""
+        """Checkpointing creates an optimizer's state with a step of no length and no gradient."""
         step = self.machine.open_step
-        worked = self.machine.current.call_count or (step and step.passes[step.passes_updated :])
-        return not worked and all(group.get("lr", 1) == 0 for group in optimizer.param_groups)
+        if (step and step.passes) or any(g.get("lr", 1) != 0 for g in optimizer.param_groups):
+            return False
+        gradients = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
+        stored = (_torch.stored_values(gradient) for gradient in gradients)
+        return not any(each is not None and bool(each.any()) for each in stored)
 
     def _inspect_callers(self) -> None:
         models = self.core.models

@@ -26,6 +26,11 @@ from opwatch.tensors.tree import tensors_in
 
 
 class GuessingDriver(Driver):
+    """A fetched batch waits in its stream until work begins on it, and is then `_fetched`.
+
+    Usually a model call shows that. Where no call is seen, a backward or the fetch itself does.
+    """
+
     def __init__(self, core: Core) -> None:
         super().__init__(core)
         self._pairing = Pairing(self._warn_of_pairing)

@@ -51,6 +51,8 @@ class Patches:
                 self._wrap(resolve_name(owner), name, patch.handler)
         self._undo.callback(loaders.note_indices())
         self._undo.callback(loaders.note_draws())
+        compiled = _torch.before_compiled(self._core.tape.yield_to_compiled)
+        self._undo.callback(patching.replace(*compiled))
         for owner, name in _torch.tracers():
             self._wrap(owner, name, Patches._trace)
 
@@ -68,7 +70,17 @@ class Patches:
                 return handler(self, original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        self._undo.callback(patching.replace(owner, name, _torch.never_compiled(patched)))
+        hidden = _torch.never_compiled(patched)
+
+        @functools.wraps(original, updated=())
+        @_torch.not_compiled_itself
+        def traceable(*args: Any, **kwargs: Any) -> Any:
+            return (original if torch.compiler.is_compiling() else hidden)(*args, **kwargs)
+
+        # Seeing gradients cleared is not worth a break in a compiled graph.
+        self._undo.callback(
+            patching.replace(owner, name, traceable if name == "zero_grad" else hidden)
+        )
 
     # Models and optimizers
 
@@ -130,13 +142,14 @@ class Patches:
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         core, locator = self._core, self._core.bus.locator
-        if core.machine.busy or locator.in_backward:  # a reentrant checkpoint's, say
+        is_nested = locator.in_backward or _torch.current_node() is not None
+        if is_nested or core.machine.busy:  # a reentrant checkpoint's, say
             return original(tensors, *args, **kwargs)
         if not isinstance(tensors, Tensor | list | tuple | torch.autograd.graph.GradientEdge):
             tensors = tuple(tensors)
         try:
             with self._suspended():
-                self._driver().backward_began(self._loss_of(tensors))
+                self._driver().backward_began(self._loss_of(tensors, args, kwargs))
             locator.in_backward = True
             value = original(tensors, *args, **kwargs)
         except BaseException:
@@ -152,20 +165,25 @@ class Patches:
                 self._updates.watch_wrappers()
         return value
 
-    def _loss_of(self, tensors: Any) -> Loss:
+    def _loss_of(self, tensors: Any, args: Any, kwargs: Any) -> Loss:
+        arguments = (tensors, *args), kwargs
         given = [tensors] if isinstance(tensors, Tensor) else tensors
         roots = [root for root in given if isinstance(root, Tensor)]
         (scale, since), self._scaling = self._scaling or (None, None), None
         if len(roots) != 1 or roots[0] not in self._unscaled:
-            return Loss(roots, scale, scaled=scale is not None)
+            return Loss(roots, arguments, scale, scaled=scale is not None)
         root, scale = self._unscaled[roots[0]]
         made_since = None not in (root.grad_fn, since) and _torch.node_number(root.grad_fn) >= since  # type: ignore[operator]
-        return Loss([root], scale, follows_scale=made_since)
+        return Loss([root], arguments, scale, follows_scale=made_since)
 
     def _zero_grad(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
         with self._suspended():
             self._driver().gradients_zeroed(owner)
-        original(owner, *args, **kwargs)
+        self._untaped(original, owner, *args, **kwargs)
+
+    def _untaped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._core.tape.lifted():
+            return original(*args, **kwargs)
 
     # GradScaler
 
@@ -211,6 +229,8 @@ class Patch(NamedTuple):
 PATCHES = (
     Patch("torch.nn.Module.__call__", "Sees model calls, and the values of modules."),
     Patch("torch.autograd.backward", "Sees each backward and its loss.", Patches._backward),
+    Patch("torch.Tensor.backward", "Takes the function mode off first.", Patches._untaped),
+    Patch("torch.compile", "Its functions take the function mode off when they are called."),
     Patch("torch.optim.Optimizer.__init__", "Finds optimizers.", Patches._build_optimizer),
     Patch(
         "torch.optim.Optimizer.step",
@@ -234,6 +254,11 @@ PATCHES = (
         "torch.nn.Module.__getattr__",
         "Replaces weights.",
         when="while a `param:` transform is due, or has a probe",
+    ),
+    Patch(
+        "TorchFunctionMode",
+        "Records the loop's own calls outside its models, for a rerun.",
+        when="if a plugin may rerun",
     ),
     Patch("TorchDispatchMode", "Sees ops.", when="while a plugin wants ops"),
     Patch(

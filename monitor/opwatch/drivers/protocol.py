@@ -18,6 +18,7 @@ from opwatch.recovery.controls import UpdateControl
 from opwatch.steps.machine import LoopEvent
 from opwatch.steps.passes import Loss
 from opwatch.steps.step import StepMachine
+from opwatch.steps.tape import Tape
 
 
 class Core(Protocol):
@@ -29,6 +30,7 @@ class Core(Protocol):
     layout: Layout
     labels: Labels
     bus: Bus
+    tape: Tape
 
     @property
     def is_watching(self) -> bool:

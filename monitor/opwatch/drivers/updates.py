@@ -67,14 +67,14 @@ class Updates:
                 return original(optimizer, *args, **kwargs)
             try:
                 try:
-                    if not callable(closure):
+                    if not callable(closure) or self._moves_before_closure(control):
                         self._begin(control, None)
-                    elif args:
+                    if callable(closure) and args:
                         args = (self._watched(control, closure), *args[1:])
-                    else:
+                    elif callable(closure):
                         kwargs["closure"] = self._watched(control, closure)
                     result = original(optimizer, *args, **kwargs)
-                    if self._is_held_in_vain():
+                    if self._must_run_again():
                         original(optimizer)
                 except _Withheld as leaving:
                     result = leaving.result
@@ -87,11 +87,11 @@ class Updates:
         return step
 
     @_torch.never_compiled
-    def _watched(self, control: OptimizerUpdate, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _watched(self, control: OptimizerUpdate, closure: Any) -> Callable[..., Any]:
         @_torch.not_compiled_itself
-        def watched() -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             self._defer()
-            loss = closure()
+            loss = closure(*args, **kwargs)
             self._begin(control, loss)
             return loss
 
@@ -104,6 +104,7 @@ class Updates:
         with self._suspended():
             if not self._driver().optimizer_called(optimizer, has_closure):
                 return None
+            self._core.tape.close()
             control = OptimizerUpdate(optimizer)
             if has_closure and self._core.rewinds:
                 control.save_for_closure()
@@ -114,10 +115,17 @@ class Updates:
         return control
 
     @_torch.never_compiled
+    def _moves_before_closure(self, control: OptimizerUpdate) -> bool:
+        """PyTorch's own optimizers call the closure first. Others may use the gradients in hand."""
+        is_pytorchs = type(control.optimizer).__module__.startswith("torch.")
+        return not is_pytorchs and self._driver().has_gradients_in_hand()
+
+    @_torch.never_compiled
     def _defer(self) -> None:
         self._locator.updating = False
         with self._suspended():
             self._core.update_deferred()
+            self._core.tape.begin_pass()
 
     @_torch.never_compiled
     def _begin(self, control: OptimizerUpdate, result: Any) -> None:
@@ -129,7 +137,7 @@ class Updates:
         self._locator.updating = True
 
     @_torch.never_compiled
-    def _is_held_in_vain(self) -> bool:
+    def _must_run_again(self) -> bool:
         with self._suspended():
             return self._core.update_queued()
 

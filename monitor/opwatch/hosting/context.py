@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -25,8 +26,9 @@ from opwatch.gpu.slots import Slots
 from opwatch.hosting.guard import Guard
 from opwatch.hosting.host import Host
 from opwatch.hosting.plan import When
+from opwatch.recovery.rerun import Rerunner
 from opwatch.steps.passes import Pass
-from opwatch.steps.step import StepMachine
+from opwatch.steps.step import Rerun, StepMachine
 from opwatch.taps import transforms
 from opwatch.taps.graph_ops import Gradient
 from opwatch.taps.selected import Selected, Tap
@@ -45,6 +47,7 @@ class Resources:
     current: Current
     budget: Budget
     data_group: Any
+    rerunner: Rerunner
 
 
 class Context:
@@ -114,8 +117,9 @@ class Context:
         """Of every watched model, each once, by a path without wrappers."""
         return self._run.models.parameters()
 
-    def named_buffers(self) -> dict[str, Tensor]:
-        return self._run.models.buffers()
+    def named_buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
+        """With `written_parameters`, also the frozen ones that a skip puts back like buffers."""
+        return self._run.models.buffers(written_parameters)
 
     # The moment
 
@@ -137,6 +141,13 @@ class Context:
     def training(self) -> bool:
         """False during evaluation."""
         return self._run.current.training
+
+    def rerun_to_error(self, tensors: list[Tensor]) -> AbstractContextManager[Rerun]:
+        """For `on_exception`: like `step.rerun()`, for the pass in progress and on this rank alone.
+
+        Its `suspects` are what it has in the place of `tensors`.
+        """
+        return self._run.rerunner.run_to_error(tensors)
 
     # Standing requests
 

@@ -11,7 +11,7 @@ from opwatch.hosting.guard import running
 from opwatch.hosting.host import Host
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
-from opwatch.steps.decision import Checks, Decide, Flag, is_on_gpu
+from opwatch.steps.checks import Checks, Decide, Flag, is_on_gpu
 from opwatch.steps.machine import WITHHELD_AS, Decision, LoopEvent, Outcome, State
 from opwatch.steps.step import Step, StepMachine, StepRecord
 from opwatch.taps.taps import Taps
@@ -45,6 +45,7 @@ class Decisions:
     def ask(self, step: Step, record: StepRecord, control: UpdateControl) -> bool:
         """Whether the update is to be run. A flag on its GPU may still hold it back."""
         self._control = control
+        self._agreement.concern(control.parameters)
         if record.decision is Decision.APPLY:
             with self._abandoning():
                 checks = self._collect(step, control)

@@ -211,12 +211,10 @@ def _record_step(
     runtime: Runtime, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Lets a rerun cover `training_step`, which joins the modules and computes the loss."""
-    with runtime.bus.suspended():
-        again = partial(_step_again, strategy)
-        call = runtime.record_whole(strategy.lightning_module, (args, kwargs), again)
-    output = original(*args, **kwargs)
-    with runtime.bus.suspended():
-        runtime.whole_returned(call, _loss_of(output))
+    again = partial(_step_again, strategy)
+    with runtime.recording_whole(strategy.lightning_module, (args, kwargs), again) as loss:
+        output = original(*args, **kwargs)
+        loss.append(_loss_of(output))
     return output
 
 

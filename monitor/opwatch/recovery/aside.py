@@ -13,6 +13,8 @@ from opwatch import _torch
 from opwatch.discovery.models import Models
 from opwatch.tensors.rng import RandomState
 
+_MAX_STATE_BYTES = 16 * 2**20  # a larger tensor on a module is taken for a constant
+
 
 def set_gradients_aside(undo: ExitStack, parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
@@ -31,8 +33,12 @@ def keep_attributes(undo: ExitStack, models: Models, parameters: Iterable[Tensor
 def _keep(undo: ExitStack, owner: Any, attributes: Callable[[Any], dict[str, Any]]) -> None:
     saved = dict(attributes(owner))
     contents = [(each, each.copy()) for each in saved.values() if type(each) in (list, dict)]
+    values = [(each, each.clone()) for each in saved.values() if _may_be_state(each)]
 
     def put_back() -> None:
+        for tensor, copy in values:
+            if tensor.shape == copy.shape:
+                tensor.data.copy_(copy)
         for name in attributes(owner).keys() - saved.keys():
             del vars(owner)[name]
         vars(owner).update(saved)
@@ -41,6 +47,13 @@ def _keep(undo: ExitStack, owner: Any, attributes: Callable[[Any], dict[str, Any
             container.extend(items) if type(container) is list else container.update(items)
 
     undo.callback(put_back)
+
+
+def _may_be_state(value: Any) -> bool:
+    plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    if not plain or value.requires_grad or value.is_inference() or value.is_meta:
+        return False
+    return bool(value.is_contiguous() and value.nbytes <= _MAX_STATE_BYTES)
 
 
 def keep_generators(undo: ExitStack, models: Models) -> Callable[[torch.Generator], None]:
@@ -53,10 +66,11 @@ def keep_generators(undo: ExitStack, models: Models) -> Callable[[torch.Generato
     return before_draw
 
 
-def use_stand_ins(undo: ExitStack, models: Models) -> None:
+def use_stand_ins(undo: ExitStack, models: Models) -> dict[int, nn.Parameter]:
     """Give the modules other parameters with the same memory, and pass their gradients on.
 
     DDP hooks each parameter's gradient accumulator, and would count the rerun's as the next step's.
+    Hooks that follow accumulation would run once more too.
     """
     stand_ins: dict[int, nn.Parameter] = {}
     for module in models.modules():
@@ -67,6 +81,7 @@ def use_stand_ins(undo: ExitStack, models: Models) -> None:
                     stand_ins[id(parameter)] = _stand_in(undo, parameter)
                 undo.callback(table.__setitem__, name, parameter)
                 table[name] = stand_ins[id(parameter)]
+    return stand_ins
 
 
 def _stand_in(undo: ExitStack, parameter: nn.Parameter) -> nn.Parameter:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -13,11 +13,11 @@ from opwatch import _torch
 
 
 class HookSnapshot:
-    def __init__(self, ddp: nn.Module | None) -> None:
+    def __init__(self, ddps: Iterable[nn.Module]) -> None:
         #: The names of the hooks that may keep state which `restore` leaves as it is.
         self.out_of_reach: list[str] = []
         self._saved: list[tuple[Any, dict[Any, Any]]] = []
-        for hook, state in () if ddp is None else _torch.communication_hooks(ddp):
+        for hook, state in (each for ddp in ddps for each in _torch.communication_hooks(ddp)):
             stateless = state is None or isinstance(state, dist.ProcessGroup)
             if stateless and _is_pytorchs(hook):
                 continue

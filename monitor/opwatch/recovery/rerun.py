@@ -1,9 +1,9 @@
-"""Runs a step's recorded model calls again, inside the monitor."""
+"""Runs a step's recorded calls again, inside the monitor."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,20 +11,22 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.batches.stream import Current
-from opwatch.bus.calls import Calls
 from opwatch.bus.dispatch import Bus, Listener
-from opwatch.discovery.models import unwrap
-from opwatch.discovery.optimizers import Optimizers
+from opwatch.discovery.optimizers import Optimizers, parameters_of
+from opwatch.distributed.groups import is_distributed
 from opwatch.gpu.budget import Budget
 from opwatch.recovery import aside
+from opwatch.recovery.playback import Playback
 from opwatch.recovery.rollback import PluginStates, Rollback
 from opwatch.recovery.snapshot import BufferSnapshot
 from opwatch.steps.passes import Pass
-from opwatch.steps.recording import MAX_CALLS, RootCall
+from opwatch.steps.recording import BackwardCall, Entry, RootCall
 from opwatch.steps.retention import MAX_KEPT_BYTES
 from opwatch.steps.step import Rerun, StepMachine, StepRecord, forwards_of
+from opwatch.steps.tape import Tape
 from opwatch.taps.taps import Taps
-from opwatch.tensors.tree import map_tensors, tensors_in
+from opwatch.tensors.frames import tensors_near
+from opwatch.tensors.tree import tensors_in
 
 _RELEASED = f"the inputs of earlier passes are kept only up to {MAX_KEPT_BYTES // 2**20} MiB"
 
@@ -38,6 +40,7 @@ class Rerunner:
         current: Current,
         bus: Bus,
         taps: Taps,
+        tape: Tape,
         optimizers: Optimizers,
         budget: Budget,
         rollback: Rollback,
@@ -46,26 +49,26 @@ class Rerunner:
     ) -> None:
         #: While it is set, nothing that happens is the loop's.
         self.running = False
-        self._machine, self._current, self._bus, self._taps = machine, current, bus, taps
+        self._machine, self._current, self._bus = machine, current, bus
+        self._taps, self._tape = taps, tape
         self._models, self._optimizers, self._budget = bus.calls.models, optimizers, budget
         self._rollback, self._plugins, self._new_listeners = rollback, plugins, new_listeners
 
     def why_not(self, record: StepRecord) -> str | None:
-        passes = _live(record)
-        calls = [call for each in passes for call in each.recording.calls]
-        if record.weights_changed or record.updates_in_backward:
+        passes = _live(record) or [each for each in self._passes(record)[-1:] if each.call_count]
+        if record.updates_in_backward or (record.weights_changed and not passes):
             return "an optimizer had already changed the weights in this step"
         if not self._rollback.taken:
             return "no plugin asked for the state that a rewind needs"
         if not passes:
             return "the step did not call backward()"
-        if not calls:
+        entries = [entry for each in passes for entry in each.recording.entries]
+        calls = [call for each in passes for call in each.recording.calls]
+        reaches_loss = any(s.entry for e in entries if type(e) is BackwardCall for s in e.sources)
+        if not calls and (self._models.ran_compiled or not reaches_loss):
             return "no call of the model was seen: it is called inside compiled code, or not at all"
-        if any(each.call_count > MAX_CALLS for each in passes):
-            return f"the model was called more than {MAX_CALLS} times before one backward()"
-        if all(call.arguments is None or call.module() is None for call in calls):
-            return "the model's inputs are computed outside it, with gradients"
-        if any(call.overwritten for call in calls):
+        given = [source for call in calls for source in call.sources if source.entry is None]
+        if any(source.value is not None and source.intact is None for source in given):
             return "the model's inputs were overwritten in place"
         return None
 
@@ -84,108 +87,182 @@ class Rerunner:
             reasons.append("GPU kernels may be nondeterministic")
         return reasons
 
+    def _needs_other_ranks(self) -> bool:
+        """Whether a forward pass runs collectives."""
+        syncs = any(isinstance(each, nn.SyncBatchNorm) for each in self._models.modules())
+        sharded = any(map(_torch.is_distributed, self._models.parameters().values()))
+        return sharded or (syncs and is_distributed())
+
+    def run(self, record: StepRecord, zero_gradient: bool) -> AbstractContextManager[Rerun]:
+        """Passes from before an applied update only make what later ones may have used."""
+        passes, live = self._passes(record), _live(record)
+        applied = record.passes[record.passes_applied - 1].number if record.passes_applied else -1
+        updated = [p for each in record.updated for p in parameters_of(each)]
+
+        def play(playback: Playback, rerun: Rerun) -> None:
+            for each in (each for each in passes if each.number <= applied):
+                playback.stale = {id(same) for p in updated for same in (p, playback.weight(p))}
+                self._play(playback, each, rerun, backward=False)
+            if record.weights_changed:
+                self._rollback.restore_after_update()
+            playback.stale = ()
+            for each in (each for each in passes if each.number > applied):
+                if not (zero_gradient and each is passes[-1] and each not in live):
+                    self._play(playback, each, rerun, each in live, zero_gradient)
+            rerun.complete &= not playback.was_cut
+
+        lost = sum(each.recording.released for each in live)
+        rerun = Rerun(complete=True, from_start=all(each.recording.from_start for each in live))
+        rerun.lacked = f"{lost} of {len(live)} passes, since {_RELEASED}" if lost else None
+        return self._rerun(passes, rerun, play)
+
+    def run_to_error(self, tensors: list[Tensor]) -> AbstractContextManager[Rerun]:
+        """The pass in progress, without a backward, and with a last call that raised."""
+        current, makers = self._machine.current, list(map(self._tape.maker_of, tensors))
+        rerun = Rerun(complete=False, from_start=current.recording.from_start)
+        entries = current.recording.entries
+
+        def play(playback: Playback, rerun: Rerun) -> None:
+            if self._needs_other_ranks():
+                rerun.error = "it would need the other ranks"
+                return
+            try:
+                with self._as_at_its_start(current):
+                    for entry in entries:
+                        if type(entry) is not BackwardCall and (
+                            not entry.failed or entry is entries[-1]
+                        ):
+                            self._call(playback, current, entry)
+            finally:
+                found = (playback.result(*maker) for maker in makers if maker is not None)
+                rerun.suspects += [tensor for tensor in found if tensor is not None]
+
+        return self._rerun([current], rerun, play)
+
+    def _passes(self, record: StepRecord) -> list[Pass]:
+        """With the one in progress, which has what the loop did to the gradients."""
+        passes, current = forwards_of(record, self._machine), self._machine.current
+        return (
+            passes if current in passes or record is not self._machine.step else [*passes, current]
+        )
+
     @contextmanager
-    def run(self, record: StepRecord, zero_gradient: bool) -> Iterator[Rerun]:
-        passes, forwards = _live(record), forwards_of(record, self._machine)
-        kept = [each for each in passes if not each.recording.released]
-        rerun = Rerun(all(each.recording.holds_loss and each.can_rerun for each in kept))
-        if len(kept) < len(passes):
-            rerun.lacked = f"{len(passes) - len(kept)} of {len(passes)} passes, since {_RELEASED}"
+    def _rerun(
+        self, passes: list[Pass], rerun: Rerun, play: Callable[[Playback, Rerun], None]
+    ) -> Iterator[Rerun]:
+        entries = [entry for each in passes for entry in each.recording.entries]
         with self._bus.suspended(), ExitStack() as undo:
-            before_draw = self._set_aside(undo)
-            self._rollback.start.buffers.restore()
+            weights = {id(p): p for p in self._weights()}
+            buffers = self._models.buffers(written_parameters=True)
+            made = {name: self._tape.maker_of(tensor) for name, tensor in buffers.items()}
+            before_draw = self._set_aside(undo, list(weights.values()))
+            self._rollback.restore_buffers()
             self._rollback.restore_plugins()
-            with self._rerunning(before_draw):
+            with self._rerunning(weights, before_draw):
+                playback = Playback(self._bus, entries, weights, self._tape.still_alive())
                 try:
-                    for each in forwards:
-                        self._machine.swap_pass(each)
-                        self._current.batch = each.batch
-                        if each in passes:
-                            from_zero = zero_gradient or not rerun.complete
-                            _run_pass(self._bus.calls, each, rerun, from_zero)
-                        else:
-                            _run_for_buffers(self._bus.calls, each)
+                    play(playback, rerun)
                 except Exception as error:  # the model may not bear a second call, or lack memory
-                    if any(map(_torch.is_distributed, self._models.parameters().values())):
+                    if any(map(_torch.is_distributed, weights.values())):
                         raise  # the other ranks would wait for this one's shards for ever
                     rerun.error = f"{type(error).__name__}: {error}".partition("\n")[0].strip(": ")
+                    rerun.suspects += tensors_near(error)
+            for name, maker in made.items():
+                if maker is not None and (again := playback.result(*maker)) is not None:
+                    rerun.buffers[name] = again
             yield rerun
 
-    def _set_aside(self, undo: ExitStack) -> Callable[[torch.Generator], None]:
+    def _play(
+        self,
+        playback: Playback,
+        of_pass: Pass,
+        rerun: Rerun,
+        backward: bool,
+        from_zero: bool = False,
+    ) -> None:
+        outputs: list[Tensor] = []
+        with self._as_at_its_start(of_pass):
+            for entry in (each for each in of_pass.recording.entries if not each.failed):
+                if not isinstance(entry, BackwardCall):
+                    result = self._call(playback, of_pass, entry)
+                    if backward and isinstance(entry, RootCall):
+                        outputs += _to_differentiate(result)
+                elif backward:
+                    losses = playback.backward(entry, from_zero)
+                    if losses is None:
+                        rerun.complete, losses = False, [t.detach() for t in outputs if not t.dim()]
+                        torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))
+                    rerun.outputs += [(of_pass, loss) for loss in losses]
+
+    def _call(self, playback: Playback, of_pass: Pass, entry: Entry) -> Any:
+        if not isinstance(entry, RootCall):
+            try:
+                return playback.call(entry)
+            except Exception:  # what depends on it then lacks an argument
+                if entry.failed:
+                    raise
+                return None
+        owner: Pass = entry.evaluation or of_pass
+        self._machine.swap_pass(owner)
+        self._current.batch, self._current.training = owner.batch, entry.evaluation is None
+        of_pass.call_count += entry.evaluation is None
+        try:
+            return playback.call(entry)
+        except Exception:
+            if entry.failed or entry.grad_enabled or self._needs_other_ranks():
+                raise
+            return None  # the loop may have cast or moved the model for this call alone
+        finally:
+            self._machine.swap_pass(of_pass)
+            self._current.batch, self._current.training = of_pass.batch, True
+
+    @contextmanager
+    def _as_at_its_start(self, of_pass: Pass) -> Iterator[None]:
+        self._machine.swap_pass(of_pass)
+        self._current.batch = of_pass.batch
+        count, of_pass.call_count = of_pass.call_count, 0
+        try:
+            yield
+        finally:
+            of_pass.call_count = count
+
+    def _weights(self) -> list[Tensor]:
+        return [*self._models.parameters().values(), *self._optimizers.parameters()]
+
+    def _set_aside(
+        self, undo: ExitStack, weights: list[Tensor]
+    ) -> Callable[[torch.Generator], None]:
         buffers = BufferSnapshot(self._models, self._budget)
         buffers.take()
         undo.callback(self._plugins.load_state, self._plugins.state_to_roll_back())
         undo.callback(buffers.restore)
         undo.callback(self._machine.swap_pass, self._machine.current)
-        parameters = [*self._models.parameters().values(), *self._optimizers.parameters()]
-        parameters = list({id(p): p for p in parameters}.values())
-        aside.set_gradients_aside(undo, parameters)
-        aside.keep_attributes(undo, self._models, parameters)
+        aside.set_gradients_aside(undo, weights)
+        aside.keep_attributes(undo, self._models, weights)
         return aside.keep_generators(undo, self._models)
 
     @contextmanager
-    def _rerunning(self, before_draw: Callable[[torch.Generator], None]) -> Iterator[None]:
+    def _rerunning(
+        self, weights: dict[int, Tensor], before_draw: Callable[[torch.Generator], None]
+    ) -> Iterator[None]:
         with ExitStack() as undo:
             locator = self._bus.locator
-            undo.callback(setattr, self._current, "batch", self._current.batch)
+            undo.callback(vars(self._current).update, dict(vars(self._current)))
             undo.callback(setattr, locator, "updating", locator.updating)
             undo.callback(setattr, self, "running", False)
             locator.updating, self.running = False, True
-            if self._models.ddp is not None:
-                aside.use_stand_ins(undo, self._models)
+            if self._models.ddps or any(map(_torch.has_accumulation_hooks, weights.values())):
+                weights.update(aside.use_stand_ins(undo, self._models))
             with self._taps.rerunning(), self._bus.lent(self._new_listeners(), before_draw):
                 yield
 
 
 def _live(record: StepRecord) -> list[Pass]:
-    return [each for each in record.passes if not each.dropped]
+    """The passes whose gradients the coming update would apply."""
+    return [each for each in record.passes[record.passes_applied :] if not each.dropped]
 
 
-def _run_for_buffers(calls: Calls, recorded: Pass) -> None:
-    """Its gradients were never wanted, but it may have changed a buffer."""
-    for call in recorded.recording.calls:
-        if (module := call.module()) is not None and call.arguments is not None:
-            _call_again(calls, call, module)
-
-
-def _run_pass(calls: Calls, recorded: Pass, rerun: Rerun, from_zero: bool) -> None:
-    roots, gradients = [], []
-    for call in recorded.recording.calls:
-        module = call.module()
-        if module is None or call.arguments is None:
-            continue
-        outputs = dict(tensors_in(_call_again(calls, call, module)))
-        for key in call.gradients if rerun.complete else outputs:
-            output = outputs[key]
-            rerun.outputs.append((recorded, output.detach()))
-            if output.requires_grad:
-                roots.append(output)
-                gradients.append(torch.zeros_like(output) if from_zero else call.gradients[key])
-    if roots:
-        torch.autograd.backward(roots, gradients)
-
-
-def _call_again(calls: Calls, call: RootCall, module: nn.Module) -> Any:
-    assert call.arguments is not None
-    devices = getattr(module, "device_ids", None) if _torch.wrapped_by(module) else None
-
-    def fresh(key: str, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not isinstance(tensor, nn.Parameter):
-            tensor = tensor.detach().requires_grad_()  # so that its gradient is not added twice
-        return tensor.to(devices[0]) if devices else tensor  # as DDP would
-
-    module = unwrap(module)
-    args, kwargs = map_tensors(call.arguments, fresh, copy=True)
-    with ExitStack() as modes:
-        if module.training != call.training:
-            for each in module.modules():
-                modes.callback(setattr, each, "training", each.training)
-            module.train(call.training)
-        modes.enter_context(torch.set_grad_enabled(call.grad_enabled))
-        for kind in {"cpu", *call.autocast, *filter(torch.is_autocast_enabled, ["cuda"])}:
-            dtype = call.autocast.get(kind)
-            modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-        modes.callback(setattr, calls, "rerun_site", None)
-        calls.rerun_site = call.site
-        call.random_before.restore()
-        return (call.function or module)(*args, **kwargs)
+def _to_differentiate(output: Any) -> list[Tensor]:
+    """Where the way to the loss is unknown: the model's own losses, or else all its outputs."""
+    tensors = [tensor for _, tensor in tensors_in(output) if tensor.requires_grad]
+    return [tensor for tensor in tensors if not tensor.dim()] or tensors

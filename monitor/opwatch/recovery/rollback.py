@@ -10,6 +10,7 @@ from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
 from opwatch.recovery.communication import HookSnapshot
 from opwatch.recovery.snapshot import BufferSnapshot
+from opwatch.recovery.written import FrozenWatch
 from opwatch.steps.recording import RootCall
 from opwatch.tensors.rng import RandomState
 
@@ -27,12 +28,12 @@ class Savepoint:
     """What a forward and a backward change besides gradients, as it was at `take`."""
 
     def __init__(self, models: Models, budget: Budget) -> None:
-        self.buffers, self.hooks = BufferSnapshot(models, budget), HookSnapshot(None)
+        self.buffers, self.hooks = BufferSnapshot(models, budget), HookSnapshot(())
         self._models = models
 
     def take(self) -> None:
         self.buffers.take()
-        self.hooks = HookSnapshot(self._models.ddp)
+        self.hooks = HookSnapshot(self._models.ddps)
 
     def restore(self) -> None:
         self.buffers.restore()
@@ -49,7 +50,9 @@ class Rollback:
         self.start = Savepoint(models, budget)
         # Work after an update may turn out to be the next step's, which then began here.
         self._after_update, self._has_after_update = Savepoint(models, budget), False
-        self._plugins, self._warn = plugins, warn
+        self._models, self._plugins, self._warn = models, plugins, warn
+        self._frozen: FrozenWatch | None = None
+        self._watched_generation = -1
         self._plugin_states: dict[str, Any] = {}
 
     def take(self, split: bool = False) -> None:
@@ -67,13 +70,30 @@ class Rollback:
             self._after_update.take()
             self._has_after_update = True
 
-    def extend(self) -> None:
-        """A model is about to be called, which may not have been known until now."""
+    def before_forward(self, is_early: bool) -> None:
+        """The model may not have been known until now. Early on, its frozen weights are watched."""
         if self.taken:
             self.start.buffers.extend()
+            is_new = self._watched_generation != self._models.generation
+            self._watched_generation = self._models.generation
+            self._frozen = FrozenWatch(self._models) if is_early or is_new else None
+
+    def after_forward(self) -> None:
+        frozen, self._frozen = self._frozen, None
+        for slot, copy in () if frozen is None else frozen.newly_written():
+            if copy is not None:
+                self.start.buffers.add(slot, copy)
 
     def forget(self) -> None:
         self.taken = False
+
+    def restore_buffers(self) -> None:
+        if self.taken:
+            self.start.buffers.restore()
+
+    def restore_after_update(self) -> None:
+        if self.taken and self._has_after_update:
+            self._after_update.buffers.restore()
 
     def restore_model(self) -> None:
         if not self.taken:

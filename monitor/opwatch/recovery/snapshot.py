@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.discovery.models import Models
+from opwatch.discovery.models import Models, Slot
 from opwatch.gpu.budget import Budget
 
-Slot = tuple[dict[str, Any], str, Tensor | None]
 _form = attrgetter("shape", "dtype", "device")
 
 
@@ -42,6 +41,11 @@ class BufferSnapshot:
         for at, kind in enumerate(signature):
             if kind is None:
                 self._copies[at] = _clone(tensors[at])
+
+    def add(self, slot: Slot, copy: Tensor) -> None:
+        """Add what has turned out to be a buffer, with the values that it had at `take`."""
+        self._slots.append(slot)
+        self._copies.append(copy)
 
     def extend(self) -> None:
         """Add the buffers of a model that was not known at `take`."""
@@ -82,7 +86,12 @@ class BufferSnapshot:
 
 
 def _is_plain(tensor: Tensor | None) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor is not None
+        and tensor.layout is torch.strided
+        and not tensor.is_quantized
+    )
 
 
 def _clone(tensor: Tensor | None) -> Tensor | None:

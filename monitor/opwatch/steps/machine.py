@@ -1,6 +1,6 @@
 """The states of a training step, and the table of what moves it between them.
 
-A driver says what the loop did, as an `LoopEvent`. `TRANSITIONS` gives the next `State` and what
+A driver says what the loop did, as a `LoopEvent`. `TRANSITIONS` gives the next `State` and what
 changes in the step's `Record`. The machine makes no guess: a step ends when a driver says so.
 It knows nothing of PyTorch, so batches, passes and optimizers are only objects to keep.
 """

@@ -24,6 +24,8 @@ class Loss(NamedTuple):
     """What a `backward()` starts from."""
 
     roots: Sequence[Tensor]
+    #: Those of the call of `torch.autograd.backward`.
+    arguments: Arguments
     #: GradScaler's scale, if one is in use, and whether `roots` still include it.
     scale: Tensor | None = None
     scaled: bool = False
@@ -70,8 +72,9 @@ class Pass:
 
     @property
     def can_rerun(self) -> bool:
-        """Whether the inputs of all its model calls were kept."""
-        return all(call.arguments is not None for call in self.recording.calls)
+        """Whether the inputs of all its model calls were kept, or can be computed again."""
+        sources = (source for call in self.recording.calls for source in call.sources)
+        return not (self.recording.released or any(source.is_cut for source in sources))
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -144,7 +147,6 @@ class Pass:
         self.call_count += 1
 
     def take_loss(self, loss: Loss) -> None:
-        self.recording.reach_loss(loss.roots)
         self.loss_scale, self._loss_is_scaled = loss.scale, loss.scaled
         self.loss_follows_scale = loss.follows_scale
         parts = [part for root in loss.roots if (part := _local(root)) is not None]

@@ -1,135 +1,143 @@
-"""The model calls of one pass, recorded so that the monitor can make them again."""
+"""The calls of one pass, recorded so that the monitor can make them again.
+
+An entry holds no activation. It refers to the entry that made a tensor, and keeps a tensor itself
+only if that has no graph.
+"""
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.bus.calls import Arguments
-from opwatch.bus.source import find_site
+from opwatch.bus.source import Site
 from opwatch.tensors.rng import Generator, RandomState
-from opwatch.tensors.tree import map_tensors, tensors_in
+from opwatch.tensors.tree import map_tensors
 
 MAX_CALLS = 256
-_MAX_NODES_TO_LOSS = 64
+#: Stands for each tensor in an entry's `template`.
+_HOLE = torch.empty(0, device="meta")
 
 
-class RootCall:
+class Source(NamedTuple):
+    """Where an argument came from: an earlier entry, or outside the recording."""
+
+    entry: Entry | None
+    key: str
+    #: The tensor, if it was kept, and its version at the call.
+    value: Tensor | None
+    version: int
+    #: It had a graph that was not recorded, so at most its values were kept.
+    is_cut: bool = False
+
+    @property
+    def intact(self) -> Tensor | None:
+        value = self.value
+        return value if value is not None and _torch.version(value) == self.version else None
+
+
+class Entry:
+    """One call, with the modes that it was made in."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | None,
+        arguments: Arguments,
+        source_of: Callable[[Tensor], Source],
+        site: Site | None,
+    ) -> None:
+        self.function, self.site = function, site
+        self.grad_enabled = _torch.builds_graph()
+        self.autocast = _torch.autocast_dtypes()
+        self.sources: list[Source] = []
+        self.random_before: RandomState | None = None
+        #: The positions among `sources` of the tensors that it changed in place.
+        self.writes: Sequence[int] = ()
+        self.failed = False
+
+        def note(key: str, tensor: Tensor) -> Tensor:
+            self.sources.append(source_of(tensor))
+            return _HOLE
+
+        self._template = map_tensors(arguments, note, copy=True)
+
+    def filled(self, tensors: Sequence[Tensor]) -> Arguments:
+        """Its arguments, with a tensor for each of `sources`."""
+        remaining = iter(tensors)
+        arguments: Arguments = map_tensors(self._template, lambda *_: next(remaining), copy=True)
+        return arguments
+
+
+class BackwardCall(Entry):
+    #: Of the tensors that `Pass.scalar_losses` has.
+    losses: Sequence[Source] = ()
+
+
+class RootCall(Entry):
     """An outermost call of a watched module, or of a `function` that stands for it."""
+
+    random_before: RandomState
 
     def __init__(
         self,
         module: nn.Module,
         arguments: Arguments,
+        source_of: Callable[[Tensor], Source],
+        site: Site | None,
         generators: Sequence[Generator],
         function: Callable[..., Any] | None = None,
     ) -> None:
-        self.module, self.function = weakref.ref(module), function
-        self.site = find_site(sys._getframe(1), None) if function is None else None
-        self.training = module.training
-        self.grad_enabled = _torch.builds_graph()
-        self.autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
+        args, kwargs = arguments
+        #: The key-value caches of generation, which the call extends: each weakly, with its length.
+        self.caches = {
+            name: (weakref.ref(value), value.get_seq_length())
+            for name, value in kwargs.items()
+            if hasattr(type(value), "crop") and hasattr(type(value), "get_seq_length")
         }
+        if self.caches:
+            kwargs = {name: value for name, value in kwargs.items() if name not in self.caches}
+        super().__init__(function, (args, kwargs), source_of, site)
+        self.module, self.training = weakref.ref(module), module.training
         self.random_before = RandomState.now(generators)
         self.random_after: RandomState | None = None
-        self.gradients: dict[str, Tensor] = {}  # of its scalar outputs, by key
-        self.scalar_nodes: list[Any] = []
-        self._generators = generators
-        self._versions: list[tuple[Tensor, int]] = []
-        self._computed = False
-        kept = map_tensors(arguments, self._keep, copy=True)
-        #: None if they came out of another graph, whose activations we must not keep alive.
-        self.arguments: Arguments | None = None if self._computed else kept
-        if self._computed:
-            self._versions.clear()
-
-    def _keep(self, key: str, tensor: Tensor) -> Tensor:
-        self._computed |= tensor.grad_fn is not None or _torch.is_transformed(tensor)
-        self._versions.append((tensor, _torch.version(tensor)))
-        return tensor
-
-    def returned(self, output: Any) -> None:
-        self.random_after = RandomState.now(self._generators)
-        for key, tensor in tensors_in(output):
-            if tensor.grad_fn is not None and not tensor.dim():
-                self.scalar_nodes.append(tensor.grad_fn)
-                tensor.register_hook(_recorder(self.gradients, key))
+        #: For an evaluation, its own pass. It is recorded with the training around it.
+        self.evaluation: Any = None
 
     @property
-    def overwritten(self) -> bool:
-        return any(_torch.version(tensor) != version for tensor, version in self._versions)
+    def arguments(self) -> Arguments | None:
+        """None if some came out of a graph, whose activations we must not keep alive."""
+        kept = [each.value for each in self.sources if each.value is not None and not each.is_cut]
+        return self.filled(kept) if self._template and len(kept) == len(self.sources) else None
+
+    def returned(self) -> None:
+        self.random_after = RandomState.now([each for each, _ in self.random_before.own])
 
     def release_inputs(self) -> None:
-        self.arguments, self._versions = None, []
-
-
-def _recorder(gradients: dict[str, Tensor], key: str) -> Any:
-    def record(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            gradients[key] = gradient.detach()
-
-    return _torch.not_compiled_itself(record)
+        self.sources, self._template = [], None
 
 
 class Recording:
-    """Holds parts of the autograd graph only until `release_graph`."""
-
     def __init__(self) -> None:
+        #: What a rerun goes through, in order.
+        self.entries: list[Entry] = []
+        #: The model calls of training, also those that an entry makes itself.
         self.calls: list[RootCall] = []
-        #: The gradient of the loss reaches the models through their scalar outputs alone.
-        self.holds_loss = False
+        #: All that the loop did between its batch and its first model call is among the entries.
+        self.from_start = False
         #: The inputs were let go, so that memory does not grow with accumulation.
         self.released = False
 
-    def add(self, call: RootCall) -> None:
-        if len(self.calls) < MAX_CALLS:
-            self.calls.append(call)
-
-    def discard(self, call: RootCall) -> None:
-        """A call that raised has no part in the loss."""
-        self.calls = [each for each in self.calls if each is not call]
-
-    def replace_calls(self, call: RootCall) -> None:
-        """`call` made all the calls so far, and computed the loss from them."""
-        self.release_graph()
-        self.calls = [call]
-
-    def reach_loss(self, roots: Sequence[Tensor]) -> None:
-        nodes = [node for call in self.calls for node in call.scalar_nodes]
-        self.holds_loss = bool(nodes) and _all_lead_to(roots, nodes)
-        self.release_graph()
-
-    def release_graph(self) -> None:
-        for call in self.calls:
-            call.scalar_nodes.clear()
-
     def inputs(self) -> list[Tensor]:
-        return [tensor for call in self.calls for _, tensor in tensors_in(call.arguments)]
+        return [
+            each.value for call in self.calls for each in call.sources if each.value is not None
+        ]
 
     def release_inputs(self) -> None:
-        self.released = True
+        self.released, self.entries = True, []
         for call in self.calls:
             call.release_inputs()
-
-
-def _all_lead_to(roots: Sequence[Tensor], scalars: list[Any]) -> bool:
-    """Whether the gradient of `roots` reaches the model through `scalars` alone."""
-    pending = [root.grad_fn for root in roots]
-    for _ in range(_MAX_NODES_TO_LOSS):
-        if not pending:
-            return True
-        node = pending.pop()
-        if not any(node is scalar for scalar in scalars):
-            if node is None or not node.next_functions:
-                return False
-            pending += [parent for parent, _ in node.next_functions if parent is not None]
-    return False

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch
 from opwatch.batches.stream import FetchedBatch
-from opwatch.steps.decision import Decide, Flag
+from opwatch.steps.checks import Decide, Flag
 from opwatch.steps.machine import Decision, Machine, Outcome, Record
 from opwatch.steps.passes import Pass
 
@@ -25,12 +25,17 @@ _NOT_APPLIED = (Outcome.OVERFLOWED, Outcome.DROPPED, Outcome.SKIPPED, Outcome.RA
 
 @dataclass
 class Rerun:
-    #: Whether the models' outputs held the whole loss. If not, backward started from zero.
+    #: Whether the whole loss was computed again. If not, backward started from zero.
     complete: bool
-    #: The scalar outputs that went into the loss, or else every output, each with its pass.
+    #: Whether it began where the loop got its batch, and not only at the model's call.
+    from_start: bool = False
+    #: The scalar losses, or else the models' scalar outputs, each with its pass.
     outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
-    #: What cut it short, if anything did.
+    #: By name, the buffers that the loop's own code has replaced, as the rerun made them.
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    #: What cut it short, if anything did, and the tensors that that error may be about.
     error: str | None = None
+    suspects: list[Tensor] = field(default_factory=list)
     #: The passes that were left out because their inputs were not kept, in words.
     lacked: str | None = None
 
@@ -180,7 +185,7 @@ class Step:
         return self._reruns.why_inexact(self._record)
 
     def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
-        """Run the model's recorded calls again, eagerly and unseen by the loop.
+        """Run the step's recorded calls again, eagerly and unseen by the loop.
 
         Plugins that want ops now, and did not when the step began, get them. Gradients and buffers
         are the rerun's inside the `with` block, and the loop's own again after it. With

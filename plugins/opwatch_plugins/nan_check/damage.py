@@ -86,7 +86,7 @@ class DamageCheck:
         tensors += [g for p in self._weights(optimizers) if (g := p.grad) is not None]
         allowed = [0] * len(tensors)
         if passes or first:
-            buffers = self._context.named_buffers()
+            buffers = self._context.named_buffers(written_parameters=True)
             tensors += buffers.values()
             names = buffers if self._any_tolerated else ()
             allowed += [self._tolerated.get(f"buffer:{n}", 0) for n in names] or [0] * len(buffers)
@@ -128,16 +128,20 @@ class DamageCheck:
         return [*losses(step.passes), *self.buffers(), *self.gradients(optimizers)]
 
     def buffers(self) -> list[Guarded]:
-        return [Guarded("buffer", n, t) for n, t in self._context.named_buffers().items()]
+        return [
+            Guarded("buffer", n, t)
+            for n, t in self._context.named_buffers(written_parameters=True).items()
+        ]
 
     def parameters(self) -> list[Guarded]:
         named = self._context.named_parameters()
+        written = self._context.named_buffers(written_parameters=True)
         found = {id(p): Guarded("param", name, p) for name, p in named.items()}
         for number, optimizer in enumerate(self._context.optimizers):
             for at, p in enumerate(self._weights([optimizer])):
                 if id(p) not in found:  # it belongs to no module
                     found[id(p)] = Guarded("param", f"optimizer{number}[{at}]", p)
-        return list(found.values())
+        return [each for each in found.values() if written.get(each.name or "") is not each.tensor]
 
     def gradients(self, optimizers: Sequence[Optimizer]) -> list[Guarded]:
         wanted = set(map(id, self._weights(optimizers)))
@@ -151,7 +155,7 @@ class DamageCheck:
         names = {id(each.tensor): each.name for each in self.parameters()}
         return [
             Guarded("state", f"{names[id(parameter)]}.{key}", value)
-            for optimizer in self._context.optimizers
+            for optimizer in _with_inner(self._context.optimizers)
             for parameter, entries in optimizer.state.items()
             if id(parameter) in names
             for key, value in entries.items()
@@ -162,6 +166,13 @@ class DamageCheck:
         if not optimizers:
             return list(self._context.named_parameters().values())
         return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def _with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """A wrapper such as ZeroRedundancyOptimizer keeps its state in the optimizer inside it."""
+    held = [each for outer in optimizers for each in vars(outer).values()]
+    inner = [each for each in held if isinstance(each, Optimizer) and each not in optimizers]
+    return list(dict.fromkeys([*optimizers, *inner]))
 
 
 def losses(passes: Sequence[Pass], dropped: bool = False) -> Iterator[Guarded]:

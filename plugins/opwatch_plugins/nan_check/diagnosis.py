@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from torch import Tensor
 from torch.optim import Optimizer
 
-from opwatch.plugin import Finding, OpCall, Pass, Step
+from opwatch.plugin import Context, Finding, OpCall, Pass, Step
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck, Guarded, Role
 from opwatch_plugins.nan_check.describe import Describer
 from opwatch_plugins.nan_check.flow import likeliest
@@ -17,6 +18,7 @@ from opwatch_plugins.nan_check.scope import Scope
 from opwatch_plugins.nan_check.tags import Tags
 from opwatch_plugins.nan_check.values import (
     NAN,
+    NEGINF,
     OUTSIDE,
     REMOTE,
     UNCHECKED,
@@ -28,6 +30,7 @@ from opwatch_plugins.nan_check.values import (
 
 # No float16 gradient survives a scale below this, so an overflow that is still there has no cure.
 LOWEST_SCALE = 2.0**-8
+_HANDED_IN = "the value came from a part of the loop's own code that could not be run again"
 
 
 class Standing(IntEnum):
@@ -64,10 +67,10 @@ HARMLESS = Verdict(Standing.HARMLESS)
 
 class Diagnosis:
     def __init__(
-        self, check: DamageCheck, tags: Tags, ledger: Ledger, scope: Scope, describer: Describer
+        self, context: Context, check: DamageCheck, tags: Tags, ledger: Ledger, scope: Scope
     ) -> None:
-        self._check, self._tags, self._ledger = check, tags, ledger
-        self._scope, self._describer = scope, describer
+        self._context, self._check, self._tags, self._ledger = context, check, tags, ledger
+        self._scope, self._describer = scope, Describer(context, check)
         self._last_order = -1
 
     def traced(self, damage: Sequence[Damage], passes: Sequence[Pass], scaled: bool) -> Verdict:
@@ -154,12 +157,39 @@ class Diagnosis:
             with step.rerun(zero_gradient) as rerun:
                 role: Role = "loss" if rerun.complete else "output"
                 outputs = [Guarded(role, None, tensor, each) for each, tensor in rerun.outputs]
-                damage = check.inspect([*outputs, *check.buffers(), *check.gradients(optimizers)])
+                buffers = [
+                    each._replace(tensor=rerun.buffers.get(each.name or "", each.tensor))
+                    for each in check.buffers()
+                ]
+                damage = check.inspect([*outputs, *buffers, *check.gradients(optimizers)])
                 scaled = not zero_gradient and is_scaled(step, damage)
                 verdict = self.traced(damage, passes, scaled)
-                return verdict, _left_out(step, rerun.complete, rerun.error, rerun.lacked)
+                if _is_handed_in(verdict) and not (rerun.complete and rerun.from_start):
+                    return HARMLESS, _HANDED_IN
+                return verdict, _left_out(rerun.complete, rerun.error, rerun.lacked)
         finally:
             self._ledger.restart()
+
+    def of_error(self, tensors: list[Tensor], passes: Sequence[Pass], traced: bool) -> Verdict:
+        """`tensors` hold the values that made PyTorch or the loop raise."""
+        damage = self._suspect(tensors, passes[-1])
+        if traced or not damage:
+            return self.traced(damage, passes, scaled=False)
+        self._ledger.restart(keep_calls=True)
+        try:
+            with self._context.rerun_to_error(tensors) as rerun:
+                again = self._suspect(rerun.suspects, passes[-1])
+                verdict = self.traced(again, passes, scaled=False)
+                if verdict.finding and (rerun.from_start or not _is_handed_in(verdict)):
+                    return verdict
+        finally:
+            self._ledger.restart()
+        return self.untraced(damage, passes, None).noting("a rerun did not show where it was born")
+
+    def _suspect(self, tensors: list[Tensor], of_pass: Pass) -> list[Damage]:
+        guarded = [Guarded("output", None, tensor.detach(), of_pass) for tensor in tensors]
+        found = self._check.inspect(guarded, of_pass.size or 0)
+        return [each for each in found if each.tally.kinds != 1 << NEGINF]  # that is a mask
 
     def _traces(self, damage: Sequence[Damage]) -> list[tuple[Trace, Damage]]:
         values = [self._tags.examine(each.to.tensor) for each in damage]
@@ -190,19 +220,20 @@ def _holds_scale(guarded: Guarded) -> bool:
     return guarded.role == "param_grad" or (of_pass is not None and of_pass.loss_follows_scale)
 
 
-def _left_out(step: Step, complete: bool, error: str | None, lacked: str | None) -> str | None:
+def _is_handed_in(verdict: Verdict) -> bool:
+    """Whether the value came into the rerun in a tensor that is no batch's and no model's."""
+    found = verdict.finding
+    return found is not None and found.phase == "input" and found.tensor is None
+
+
+def _left_out(complete: bool, error: str | None, lacked: str | None) -> str | None:
     if error is not None:
         return f"run again, the model raised {error}"
     if lacked is not None:
         return f"the rerun lacked {lacked}, and the rest was clean"
-    if complete:
-        return None
-    if not all(each.can_rerun for each in step.passes):
-        return "a model whose inputs have gradients could not be run again, and the rest was clean"
-    return (
-        "the model's output does not hold the loss, so only the model could be run again, "
-        "and it was clean"
-    )
+    if not complete:
+        return "a part of the way to the loss could not be run again, and the rest was clean"
+    return None
 
 
 def _unless_routine(verdict: Verdict, origin: Origin, scaled: bool) -> Verdict:

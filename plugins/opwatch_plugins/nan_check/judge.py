@@ -183,7 +183,7 @@ class Judge:
         if left_out := next(filter(None, _share(step, left_out)), None):
             if self._is_already_reported(step):
                 return HARMLESS
-            advice = "action: raise with batches(), or mode: every_op, covers the rest"
+            advice = "mode: every_op covers the rest"
             return first.noting(f"{left_out}; {advice}")
         self.armed = range(step.index + 1, step.index + 1 + ARMED_STEPS)
         why = (
@@ -205,10 +205,6 @@ class Judge:
         finally:
             self.rerunning = False
         verdict = self._find_sender(step, verdict, not zero_gradient and is_scaled(step, []))
-        found = verdict.finding
-        handed = found is not None and found.phase == "input" and found.tensor is None
-        if any(_share(step, handed)):  # as an argument that is no batch's, or as a gradient
-            return HARMLESS, "run again, the model was handed the value by the loop's own code"
         return verdict, left_out
 
     def _find_sender(self, step: Step, verdict: Verdict, scaled: bool) -> Verdict:

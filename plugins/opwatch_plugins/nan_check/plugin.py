@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,12 +10,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from opwatch import ConfigError, OpwatchError, hookimpl
+from opwatch import ConfigError, hookimpl
 from opwatch.plugin import Context, Step
 from opwatch_plugins.nan_check.advisories import Advisories
 from opwatch_plugins.nan_check.config import NanCheckConfig
+from opwatch_plugins.nan_check.crashes import Crashes
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck
-from opwatch_plugins.nan_check.describe import Describer
 from opwatch_plugins.nan_check.diagnosis import Diagnosis
 from opwatch_plugins.nan_check.judge import Judge
 from opwatch_plugins.nan_check.ledger import Ledger
@@ -42,9 +41,10 @@ class NanCheck:
         any_output = check.before_update if config.strict else None
         tags = self._tags = Tags(context, ledger, any_output)
         tracer = Tracer(context, scope, tags, ledger, check.after_update)
-        diagnosis = Diagnosis(check, tags, ledger, scope, Describer(context, check))
+        diagnosis = Diagnosis(context, check, tags, ledger, scope)
         reporter = Reporter(context, max_bytes)
         self._diagnosis = diagnosis
+        self._crashes = Crashes(context, diagnosis, reporter)
         self._judge = Judge(config, context, check, ledger, diagnosis, reporter)
         self._advisories = Advisories(check, ledger, diagnosis, reporter)
 
@@ -138,6 +138,19 @@ class NanCheck:
             self._updating = []
 
     @hookimpl
+    def on_exception(self, error: Exception, tensors: list[Tensor]) -> None:
+        """A check in PyTorch or in the loop may trip over a NaN before any update is due."""
+        judge, index = self._judge, self._context.step
+        if judge.replay is None and self._config.covers(index) and not self._alarmed:
+            earlier = [] if self._step is None else self._step.forwards
+            passes = list(dict.fromkeys([*earlier, self._context.current_pass]))
+            traced, judge.rerunning = self._traces(index), True
+            try:
+                self._crashes.explain(error, tensors, passes, traced)
+            finally:
+                judge.rerunning = False
+
+    @hookimpl
     def on_close(self, error: BaseException | None) -> None:
         for handle in self._hooks.values():
             handle.remove()
@@ -147,8 +160,6 @@ class NanCheck:
             self._tags.remove()
 
     def _finish(self, error: BaseException | None) -> None:
-        if self._judge.replay is None:
-            self._explain_error(error)
         self._judge.give_up_replay(raising=error is None)
         if error is None:
             if self._steps:
@@ -157,15 +168,6 @@ class NanCheck:
                 self._judge.conclude(None, verdict, [])
             self._ledger.settle(wait=True)
             self._advisories.step_ended(self._context.step, healthy=self._step is None)
-
-    def _explain_error(self, error: BaseException | None) -> None:
-        """A check in PyTorch or in the loop may trip over a NaN before any update is due."""
-        if error is None or isinstance(error, OpwatchError | KeyboardInterrupt) or self._alarmed:
-            return
-        passes = [*(self._step.forwards if self._step else ()), self._context.current_pass]
-        with suppress(RuntimeError):  # the error may have taken the CUDA context with it
-            note = f"the run then ended with {type(error).__name__}, perhaps because of this"
-            self._advisories.warn(self._diagnosis.latest_accident(passes), note)
 
     def _traces(self, step: int) -> bool:
         judge = self._judge
