@@ -36,6 +36,7 @@ def declare_kernels() -> None:
     for name in ("balance.packing", "dump.gather"):
         import_module(f"opwatch_plugins.{name}")
     import_module("opwatch.scan.kernels")
+    import_module("opwatch.scan.table")
     import_module("opwatch_plugins.tensor_stats.kernel")._kernel(torch.float32, False, False, False)
     quantizing = import_module("opwatch_plugins.fake_quant.kernels")
     for name in ("measure", "quantize"):

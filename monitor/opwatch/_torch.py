@@ -636,14 +636,18 @@ def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
     """Whether a `found_inf` on `device` turns the coming update into one that changes nothing."""
     if type(optimizer) not in _GATED or hasattr(optimizer, "found_inf"):
         return False
-    state = optimizer.state
+    state, index = optimizer.state, -1 if device.type == "cpu" else device.index
     for group in optimizer.param_groups:
+        weights = group["params"]
         # The optimizer copies the flag to other devices without waiting for it.
-        if not group.get("fused") or any(p.device != device for p in group["params"]):
+        if not group.get("fused") or not set(map(torch.Tensor.get_device, weights)) <= {index}:
             return False
         # A gated first step would still create state, and SGD would leave it uninitialised.
-        if group.get("momentum", 1) and any(
-            p.grad is not None and p not in state for p in group["params"]
+        stateless = set(map(id, weights)).difference(map(id, state))
+        if (
+            stateless
+            and group.get("momentum", 1)
+            and any(p.grad is not None for p in weights if id(p) in stateless)
         ):
             return False
     return True

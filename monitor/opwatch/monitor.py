@@ -59,7 +59,16 @@ class Monitor:
         layout = Layout(settings.sample_id, settings.sample_content, settings.ragged)
         budget = Budget(settings.device.memory_fraction, settings.device.memory_mb)
         events = EventLog(settings.run_dir, self._step_index)
-        runtime = Runtime(models, optimizers, layout, budget, events, start_step, data_group)
+        runtime = Runtime(
+            models,
+            optimizers,
+            layout,
+            budget,
+            events,
+            start_step,
+            data_group,
+            settings.decide == "late",
+        )
         self._runtime: Runtime = runtime
         self._undo: ExitStack | None = None
         self._patches: Patches | None = None
@@ -114,6 +123,7 @@ class Monitor:
         with runtime.bus.suspended() if trains else runtime.bus.suspended.exclusive():
             step = machine.index + (machine.step is not None and bool(machine.step.updated))
             if runtime.attached:
+                runtime.catch_up()
                 with runtime.events.unmuted():  # a rewound step must not silence earlier ones
                     runtime.host.call("on_checkpoint")
             return {"version": STATE_VERSION, "step": step, "plugins": runtime.host.state()}
@@ -176,7 +186,7 @@ class Monitor:
             with self._runtime.bus.suspended():
                 if error is None:
                     self._runtime.finish()
-                elif isinstance(error, Exception) and not isinstance(error, OpwatchError):
+                else:
                     self._runtime.fail(error)
         except BaseException as late:
             self._close(late)

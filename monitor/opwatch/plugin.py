@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from opwatch.hosting.context import Context as Context
     from opwatch.recovery.trial import ModelCall as ModelCall
     from opwatch.scan.alarm import Alarm as Alarm
+    from opwatch.scan.norms import GradientNorms as GradientNorms
     from opwatch.scan.scanner import Scanner as Scanner
     from opwatch.scan.scanner import ScanResults as ScanResults
     from opwatch.scan.tally import Tally as Tally
@@ -51,6 +52,7 @@ _HOMES = {
     "CheckpointLog": "taps.checkpoints",
     "Context": "hosting.context",
     "Finding": "finding",
+    "GradientNorms": "scan.norms",
     "GraphFunction": "taps.graph_function",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,10 +22,12 @@ from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.patches import Patches
+from opwatch.errors import OpwatchError
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.hosting.decisions import Decisions
 from opwatch.hosting.host import Host
+from opwatch.hosting.late import LateDecisions
 from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import Rollback
@@ -35,7 +37,7 @@ from opwatch.steps.passes import Loss, Pass
 from opwatch.steps.recording import RootCall
 from opwatch.steps.retention import Retention
 from opwatch.steps.step import Step, StepMachine, StepRecord
-from opwatch.steps.summary import StepSummary
+from opwatch.steps.summary import StepSummary, results_of
 from opwatch.steps.tape import Stretch, Tape
 from opwatch.taps.taps import Taps
 from opwatch.taps.unmatched import Unmatched
@@ -63,6 +65,7 @@ class Runtime:
         events: EventLog,
         index: int,
         data_group: Any,
+        decides_late: bool,
     ) -> None:
         self.models, self.optimizers, self.layout, self.events = models, optimizers, layout, events
         self.log = events.logger(None)
@@ -79,12 +82,16 @@ class Runtime:
             Unmatched(models, self.current, events),
         )
         self._rollback = Rollback(models, budget, self.host, self.warn_once)
+        self._late = LateDecisions(
+            self.machine, optimizers, self._rollback, self._log_step, self.warn_once
+        )
         self._decisions = Decisions(
             self.machine,
             self.host,
             self._taps,
             self.agreement,
             self._rollback,
+            self._late if decides_late else None,
             lambda record: self.driver.can_repeat(record),
             self.warn_once,
         )
@@ -101,6 +108,8 @@ class Runtime:
             self._new_listeners,
         )
         self._budget, self._summary = budget, StepSummary()
+        self._summary = StepSummary()
+        self._timing: dict[str, Any] = {}  # of the last step, until its event is logged
         self._listening: list[Listener] = []
         self._warned: set[str] = set()
         # Of the step in progress.
@@ -148,13 +157,22 @@ class Runtime:
         if machine.state is State.REWOUND or (step and step.replaying and not step.updated):
             self.replay_missed()
         self.driver.finish()
+        self._late.resolve()
         plan = self.host.replan()
         self._unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
 
-    def fail(self, error: Exception) -> None:
-        """The monitor is leaving because of `error`."""
-        if self.host.plan.hooks["on_exception"]:
+    def fail(self, error: BaseException) -> None:
+        """The monitor is leaving because of `error`, which other ranks may know nothing of."""
+        with suppress(Exception):  # it may have taken the GPU with it, and must not be replaced
+            self.catch_up()
+        is_loops = isinstance(error, Exception) and not isinstance(error, OpwatchError)
+        if is_loops and self.host.plan.hooks["on_exception"]:
             self.host.call("on_exception", error, tensors_near(error))
+
+    def catch_up(self) -> None:
+        """Finish a step that the device has decided, as far as this rank can do that alone."""
+        alone = self.bus.calls.on_training_thread() and not self.agreement.is_tied
+        self._late.resolve(if_withheld=alone and not self.machine.busy)
 
     def detach(self) -> None:
         self.bus.calls.training_thread = 0
@@ -348,6 +366,7 @@ class Runtime:
             self.machine.send(LoopEvent.STEP_REWOUND if record.decision is Decision.REPLAY else how)
 
     def go_to(self, index: int) -> None:
+        self.catch_up()
         self.machine.renumber(index)
         self._rollback.forget()
         self.between_steps()
@@ -383,6 +402,8 @@ class Runtime:
 
     def _conclude(self, record: StepRecord, split: bool) -> None:
         view, skipped = self._view, record.outcome is Outcome.SKIPPED
+        if not view.decided_late:
+            self._late.resolve()  # the one before
         if skipped and not split:
             calls = [call for each in record.passes for call in each.recording.calls]
             self._rollback.restore_model()
@@ -393,11 +414,16 @@ class Runtime:
             self.labels.check(fetched, trains=False)
         self._taps.after_update()
         self._unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
-        self.log.info("step", **self._summary.fields(view))
+        self._timing = self._summary.timing()
+        if not view.decided_late:
+            self._log_step(view)
         self.host.call("on_step_end", view)
         self.host.close_disabled()
         if skipped:
             self._rollback.restore_plugins()
+
+    def _log_step(self, step: Step) -> None:
+        self.log.info("step", **self._timing, **results_of(step))
 
     def between_steps(self) -> None:
         """Switch the bus for the coming step, whose first ops come before it visibly begins."""

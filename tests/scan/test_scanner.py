@@ -136,13 +136,12 @@ def test_a_watched_list_follows_its_tensors(scanner, device):
 
 
 def test_a_watched_list_follows_what_is_tolerated(scanner, device):
-    alarm, tensors, tolerated = Alarm(), [torch.tensor([-INF], device=device)], [0b100]
+    alarm, tensors, tolerated = Alarm(), [torch.tensor([-INF], device=device)] * 9, [0b100] * 9
     scanner.watch(tensors, tolerated, alarm)
     assert not alarm.is_raised()
-    plan = scanner._watchlists[alarm].launches
-    tolerated[0] = 0
+    tolerated[4] = 0
     scanner.watch(tensors, tolerated, alarm)
-    assert alarm.is_raised() and scanner._watchlists[alarm].launches is not plan
+    assert alarm.is_raised()
 
 
 def test_channels_last_is_read_as_dense_memory():

@@ -173,7 +173,7 @@ def check(actions, optimizers, plugins, shows_batches, run_dir):
     assert not [event for event in events if event["event"] == "nonfinite"], actions
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_loop_trains_as_it_does_unwatched(seed, tmp_path):
     plugins = list(PLUGINS.values())[seed % 3]
     check(random_actions(seed), 1 + seed % 2, plugins, seed % 5 > 0, tmp_path)

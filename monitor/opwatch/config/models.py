@@ -103,6 +103,11 @@ class Settings(_Section):
     ragged: dict[str, Ragged] = Field(
         default_factory=dict, description="The batch keys that hold flat values of uneven rows."
     )
+    decide: Literal["now", "late"] = Field(
+        default="now",
+        description="With `late`, the host [reads a step's flags](monitor.md#deciding-late) only "
+        "during the next step.",
+    )
     device: DeviceConfig = DeviceConfig()
 
     @field_validator("run_dir", mode="before")

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
+from opwatch.discovery.index import Slot, TensorIndex
 from opwatch.errors import OpwatchError
 from opwatch.tensors.rng import Generator, is_generator
-
-#: A module's live table of buffers or parameters, a name in it, and the tensor that it had.
-Slot = tuple[dict[str, Any], str, Tensor | None]
 
 _REFUSED = {
     "DataParallel": "nn.DataParallel, whose replicas run on threads; use DistributedDataParallel",
@@ -60,6 +57,7 @@ class Models:
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._alive: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._tables: dict[bool, list[tuple[str, weakref.ref[nn.Module]]]] = {}
+        self._indexes: dict[bool, TensorIndex] = {}
         self._owners: dict[int, str] = {}
         self._written = WeakIdKeyDictionary()  # a module -> the names of such parameters
         self._generators: tuple[int, list[Generator]] = -1, []
@@ -127,10 +125,10 @@ class Models:
         return list(dict.fromkeys(member.path for member in self.members.values()))
 
     def parameters(self) -> dict[str, Tensor]:
-        return self._named(False, _torch.own_parameters)
+        return self._index(buffers=False).named.copy()
 
     def buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
-        buffers = self._named(True, _torch.own_buffers)
+        buffers = self._index(buffers=True).named.copy()
         if written_parameters and (written := {id(each) for *_, each in self._written_slots()}):
             buffers |= {name: p for name, p in self.parameters().items() if id(p) in written}
         return buffers
@@ -174,13 +172,10 @@ class Models:
             named[key] = own_paths[1:] if key == own_paths[0] else own_paths
         return {key: others for key, others in named.items() if others}
 
-    def buffer_slots(self) -> Iterator[Slot]:
-        """With the frozen parameters that the forward pass writes."""
-        yield from self._written_slots()
-        for _, ref in self._table(buffers=True):
-            if (module := ref()) is not None:
-                table = _torch.own_buffers(module)
-                yield from ((table, name, tensor) for name, tensor in table.items())
+    def buffer_slots(self) -> list[Slot]:
+        """With the frozen parameters that the forward pass writes. Do not change the list."""
+        slots = self._index(buffers=True).slots
+        return [*slots, *self._written_slots()] if self._written else slots
 
     def modules(self) -> list[nn.Module]:
         self._table(buffers=False)
@@ -200,22 +195,19 @@ class Models:
             self._owners = {id(p): name.rpartition(".")[0] for name, p in self.parameters().items()}
         return self._owners.setdefault(id(parameter), "") or None
 
-    def _named(
-        self, buffers: bool, own: Callable[[nn.Module], dict[str, Any]]
-    ) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        seen = set()
-        for prefix, ref in self._table(buffers):
-            if (module := ref()) is None:
-                continue
-            for name, tensor in own(module).items():
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    key = prefix + name
-                    while key in found:  # two models have this path
-                        key += "'"
-                    found[key] = tensor
-        return found
+    def _index(self, buffers: bool) -> TensorIndex:
+        modules = self._table(buffers)
+        if (index := self._indexes.get(buffers)) is None or not index.is_current():
+            own = _torch.own_buffers if buffers else _torch.own_parameters
+            alive = ((prefix, module) for prefix, ref in modules if (module := ref()) is not None)
+            index = TensorIndex((prefix, own(module)) for prefix, module in alive)
+            self._indexes[buffers] = index
+        return index
+
+    def _forget(self, key: int) -> None:
+        """A module is gone, and its tensors must be free to go too."""
+        self.members.pop(key, None)
+        self._indexes = {}
 
     def _table(self, buffers: bool) -> list[tuple[str, weakref.ref[nn.Module]]]:
         if not self._tables:
@@ -229,7 +221,7 @@ class Models:
         self._roots = [root for root in self._roots if root() is not None]
         self.generation += 1
         self.members.clear()
-        self._tables = {False: [], True: []}
+        self._tables, self._indexes = {False: [], True: []}, {}
         for root in self._roots:
             if (model := root()) is not None:
                 self._add(model, "")
@@ -248,7 +240,7 @@ class Models:
             return
         refuse_unsupported(module)
         inner = _torch.wrapped_by(module)
-        ref = weakref.ref(module, lambda _: self.members.pop(key, None))
+        ref = weakref.ref(module, lambda _: self._forget(key))
         self.members[key] = Member(ref, path, wrapper=inner is not None)
         self.compiled |= _torch.is_compiled(module)
         if isinstance(module, nn.parallel.DistributedDataParallel):

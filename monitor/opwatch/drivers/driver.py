@@ -16,7 +16,7 @@ from opwatch.discovery.models import unwrap
 from opwatch.discovery.optimizers import parameters_of
 from opwatch.drivers.protocol import Core
 from opwatch.errors import OpwatchError
-from opwatch.recovery.controls import ManualUpdate, UpdateControl
+from opwatch.recovery.controls import ManualUpdate, OptimizerUpdate, UpdateControl
 from opwatch.steps.machine import LoopEvent, State
 from opwatch.steps.passes import Loss
 from opwatch.steps.step import StepRecord
@@ -142,6 +142,12 @@ class Driver(ABC):
         if step is not None and optimizer in step.updated and not self.machine.busy:
             self.core.end_step(LoopEvent.STEP_SPLIT)
         return True
+
+    def report_update(self, control: OptimizerUpdate) -> None:
+        """For one that is not ours to run: GradScaler has refused it, or a CUDA graph made it."""
+        if self.optimizer_called(control.optimizer, has_closure=control.captured):
+            self.update_began(control)
+            self.update_ended()
 
     def has_gradients_in_hand(self) -> bool:
         """Whether the current batch has had its backward, as before SAM's `step(closure)`."""

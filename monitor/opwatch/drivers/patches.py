@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.cuda import CUDAGraph
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -21,6 +22,7 @@ from opwatch.bus.calls import Arguments
 from opwatch.drivers import loaders
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed, LoaderBatches
+from opwatch.drivers.graphs import Graphs
 from opwatch.drivers.protocol import Core
 from opwatch.drivers.updates import Updates
 from opwatch.steps.passes import Loss
@@ -35,6 +37,7 @@ class Patches:
         self._core, self._driver, self._feed, self._undo = core, driver, feed, undo
         self._suspended = core.bus.suspended
         self._updates = Updates(core, driver, undo)
+        self._graphs = Graphs(core, driver)
         self._watches_loaders = False
         self._unscaled = WeakIdKeyDictionary()  # what GradScaler returned -> the loss and the scale
         # If it has scaled anything since the last backward: the scale, and the first node after.
@@ -51,6 +54,10 @@ class Patches:
                 self._wrap(resolve_name(owner), name, patch.handler)
         self._undo.callback(loaders.note_indices())
         self._undo.callback(loaders.note_draws())
+        end = functools.partialmethod(
+            _with_original, self._graphs.capture_end, CUDAGraph.capture_end
+        )
+        self._undo.callback(patching.replace(CUDAGraph, "capture_end", end))
         compiled = _torch.before_compiled(self._core.tape.yield_to_compiled)
         self._undo.callback(patching.replace(*compiled))
         for owner, name in _torch.tracers():
@@ -185,6 +192,16 @@ class Patches:
         with self._core.tape.lifted():
             return original(*args, **kwargs)
 
+    # CUDA graphs
+
+    def _capture_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if self._core.bus.calls.stack or self._core.machine.busy or _torch.is_inside_compiled():
+            return original(*args, **kwargs)  # type: ignore[no-any-return]
+        self._graphs.capture_begin(original, *args, **kwargs)
+
+    def _replay(self, original: Any, graph: Any) -> None:
+        self._graphs.replay(original, graph)
+
     # GradScaler
 
     def _scale(self, original: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
@@ -204,6 +221,11 @@ class Patches:
         original(scaler, *args, **kwargs)
         if scaler.is_enabled():
             self._driver().update_given_up()
+
+
+def _with_original(owner: Any, handler: Callable[..., Any], original: Any) -> Any:
+    """For the end of a capture, which comes while nothing is being watched."""
+    return handler(original, owner)
 
 
 def _eager_only(hook: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
@@ -241,6 +263,13 @@ PATCHES = (
     Patch("torch.amp.GradScaler.scale", "Learns the loss scale.", Patches._scale),
     Patch("torch.amp.GradScaler.step", "Sees the updates that it refuses.", Patches._scaler_step),
     Patch("torch.amp.GradScaler.update", "Sees an update left out.", Patches._scaler_update),
+    Patch(
+        "torch.cuda.CUDAGraph.capture_begin",
+        "The loop's own capture runs unwatched.",
+        Patches._capture_begin,
+    ),
+    Patch("torch.cuda.CUDAGraph.capture_end", "Ends that."),
+    Patch("torch.cuda.CUDAGraph.replay", "Sees an update that was captured.", Patches._replay),
     Patch("torch.nn.Module.register_*", "Global hooks find new modules, parameters and buffers."),
     Patch("torch.jit.trace", "It and the other tracers and exporters run unwatched."),
     Patch("next(loader)", "Notes the indices of each batch that a DataLoader makes."),

@@ -173,17 +173,10 @@ class Updates:
         finally:
             self._undo_wrapper = outer
         if self._count == before and scaler.is_enabled() and not self._in_step:
-            for inner in unwrapped(optimizer):
-                self._refused(inner)
+            with self._suspended():  # it found an overflow, and never called `optimizer.step()`
+                for inner in unwrapped(optimizer):
+                    self._driver().report_update(OptimizerUpdate(inner, refused=True))
         return result
-
-    def _refused(self, optimizer: Optimizer) -> None:
-        """GradScaler found an overflow, and never called `optimizer.step()`."""
-        driver = self._driver()
-        with self._suspended():
-            if driver.optimizer_called(optimizer, has_closure=False):
-                driver.update_began(OptimizerUpdate(optimizer, refused=True))
-                driver.update_ended()
 
     # Optimizers that only wrap another
 

@@ -179,6 +179,12 @@ class RequestIgnored(WarningEvent):
     event: Literal["request_ignored"]
 
 
+class WithheldInVain(WarningEvent):
+    """Under [`decide: late`](monitor.md#deciding-late), a harmless update was withheld."""
+
+    event: Literal["withheld_in_vain"]
+
+
 class StateNotRestored(WarningEvent):
     """A step is [skipped](monitor.md#skips), but some state cannot be put back."""
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
+
 from opwatch.distributed.agreement import Agreement
 from opwatch.errors import OpwatchError
 from opwatch.hosting.guard import running
 from opwatch.hosting.host import Host
+from opwatch.hosting.late import LateDecisions
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
+from opwatch.scan.norms import GradientNorms
+from opwatch.scan.table import TensorTable
 from opwatch.steps.checks import Checks, Decide, Flag, is_on_gpu
 from opwatch.steps.machine import WITHHELD_AS, Decision, LoopEvent, Outcome, State
 from opwatch.steps.step import Step, StepMachine, StepRecord
@@ -27,13 +32,18 @@ class Decisions:
         taps: Taps,
         agreement: Agreement,
         rollback: Rollback,
+        late: LateDecisions | None,
         can_repeat: Callable[[StepRecord], bool],
         warn: Callable[..., None],
     ) -> None:
         self._machine, self._host, self._taps = machine, host, taps
         self._agreement, self._rollback = agreement, rollback
         self._can_repeat, self._warn = can_repeat, warn
+        self._late = late
         self._control: UpdateControl | None = None
+        self._norms: GradientNorms | None = None
+        self._gradient_table = TensorTable()
+        self._is_left_to_device = False
         self._overflowed = False  # the step's last finished update
         self._collecting: Checks | None = None
         self._gated: Checks | None = None
@@ -44,17 +54,15 @@ class Decisions:
 
     def ask(self, step: Step, record: StepRecord, control: UpdateControl) -> bool:
         """Whether the update is to be run. A flag on its GPU may still hold it back."""
-        self._control = control
-        self._agreement.concern(control.parameters)
-        if record.decision is Decision.APPLY:
-            with self._abandoning():
-                checks = self._collect(step, control)
-                if checks:
-                    checks.join()
-                    if self._gates(record, control, checks):
-                        self._gated = checks
-                    else:
-                        checks.decide(checks.wait())
+        with self._abandoning():
+            if self._late is not None:
+                self._late.resolve()
+            self._control, self._norms = control, None
+            self._agreement.concern(control.parameters)
+            if record.decision is Decision.APPLY and (checks := self._collect(step, control)):
+                checks.join()
+                if not self._leave_to_device(step, record, control, checks):
+                    checks.decide(checks.wait())
         return record.decision is Decision.APPLY
 
     def settle(self, record: StepRecord) -> bool:
@@ -76,8 +84,10 @@ class Decisions:
         """Withhold the update if that is the decision, and say what became of it."""
         control = self._control
         assert control is not None
-        self._overflowed = control.overflowed()
+        self._overflowed, is_left_to_device = control.overflowed(), self._is_left_to_device
         self.forget()
+        if is_left_to_device:
+            return Outcome.PENDING
         if record.decision is Decision.APPLY:
             return Outcome.OVERFLOWED if self._overflowed else Outcome.APPLIED
         control.undo()
@@ -100,7 +110,8 @@ class Decisions:
         """The update in hand is over, or has failed."""
         if self._control is not None:
             self._control.open_gate()
-        self._control = self._gated = None
+        self._control = self._gated = self._norms = None
+        self._is_left_to_device = False
 
     def _collect(self, step: Step, control: UpdateControl) -> Checks:
         checks = self._collecting = Checks(self._agreement)
@@ -111,11 +122,26 @@ class Decisions:
             self._collecting = None
         return checks
 
-    def _gates(self, record: StepRecord, control: UpdateControl, checks: Checks) -> bool:
+    def _leave_to_device(
+        self, step: Step, record: StepRecord, control: UpdateControl, checks: Checks
+    ) -> bool:
+        """Have the flags gate the update, so that they can be read after it, or a step later."""
         # In a step's second run, a plugin may raise although no flag is.
-        usual = not (record.replaying or record.updates_in_backward)
-        flag = checks.on_gpu if usual and record.decision is Decision.APPLY else None
-        return flag is not None and control.gate(flag)
+        if record.replaying or record.updates_in_backward or record.decision is not Decision.APPLY:
+            return False
+        late = self._late
+        undo = None if late is None else late.undoer(record, control, checks)
+        if undo is None and control.device.type == "cpu":
+            return False  # there is no wait to save
+        if (flag := checks.any_on(control.device)) is None or not control.gate(flag):
+            return False
+        if late is None or undo is None:
+            self._gated = checks
+        else:
+            undo(flag)
+            late.put(step, record, checks)
+            self._is_left_to_device = True
+        return True
 
     @contextmanager
     def _abandoning(self) -> Iterator[None]:
@@ -135,7 +161,10 @@ class Decisions:
         _needs_every_rank("skip")
         if record.updates_in_backward and not record.over:
             raise OpwatchError("cannot skip a step whose optimizer updates during backward")
-        if self._applied or not self._machine.request(record, Decision.SKIP):
+        too_late = (
+            self._applied or self.is_captured() or (self._late and self._late.is_pending(record))
+        )
+        if too_late or not self._machine.request(record, Decision.SKIP):
             if record.outcome is not Outcome.SKIPPED:
                 self.warn_of_late_skip()
         elif not self._host.plan.rewinds:
@@ -152,14 +181,33 @@ class Decisions:
             "Call it in before_update at the latest",
         )
 
-    def check(self, flag: Flag, decide: Decide) -> None:
+    def check(self, flag: Flag, decide: Decide, withholds: bool) -> None:
         _needs_every_rank("check")
         decide = _guarded("check", decide)
-        must_wait = is_on_gpu(flag) or self._agreement.is_tied
-        if self._collecting is not None and must_wait:
-            self._collecting.add(flag, decide)
+        can_wait = is_on_gpu(flag) or self._agreement.is_tied or (withholds and self._late)
+        if self._collecting is not None and can_wait:
+            self._collecting.add(flag, decide, withholds)
         else:
             decide(bool(self._agreement.any([flag])[0]))
+
+    def gradient_norms(self) -> GradientNorms:
+        if self._control is None:
+            raise OpwatchError("step.gradient_norms() works only in before_update")
+        if self._norms is None:
+            weights = self._control.parameters()
+            pairs = [(p, g) for p in weights if (g := p.grad) is not None]
+            with torch.no_grad():
+                self._norms = GradientNorms(
+                    [p for p, _ in pairs], [g for _, g in pairs], self._gradient_table
+                )
+        return self._norms
+
+    def is_captured(self) -> bool:
+        return self._control is not None and self._control.captured
+
+    def was_withheld(self, record: StepRecord) -> bool:
+        """For a pending step. Once plugins are deciding on it, only a withheld one still is."""
+        return self._late is None or not self._late.is_pending(record) or self._late.was_withheld()
 
     def share(self, text: str) -> list[str]:
         _needs_every_rank("share")

@@ -30,6 +30,10 @@ class HookSnapshot:
             else:
                 self._saved.append((state, contents))
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._saved or self.out_of_reach)
+
     def restore(self) -> None:
         for state, saved in self._saved:
             contents = _copy(saved)

@@ -22,6 +22,8 @@ class UpdateControl:
 
     #: What plugins are shown as `step.optimizer`.
     optimizer: Optimizer | None = None
+    #: It has been made already, inside a CUDA graph.
+    captured = False
 
     def parameters(self) -> list[Tensor]:
         raise NotImplementedError
@@ -38,6 +40,15 @@ class UpdateControl:
     def overflowed(self) -> bool:
         """Whether the engine's own loss scaler refuses the update. May wait for the GPU."""
         return False
+
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.parameters()[:1]), torch.device("cpu"))
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether withholding it takes more than a gate and zeroed gradients."""
+        return True
 
     def gate(self, flag: Tensor) -> bool:
         """Have the update change nothing while `flag` is set on its GPU. False if it cannot."""
@@ -71,8 +82,8 @@ class OptimizerUpdate(UpdateControl):
 
     optimizer: Optimizer
 
-    def __init__(self, optimizer: Optimizer, refused: bool = False) -> None:
-        self.optimizer, self._refused = optimizer, refused
+    def __init__(self, optimizer: Optimizer, refused: bool = False, captured: bool = False) -> None:
+        self.optimizer, self._refused, self.captured = optimizer, refused, captured
         self._undos: list[Callable[[], None]] = []
         self._gated = False
         found_inf = getattr(optimizer, "found_inf", None)  # GradScaler leaves it to a fused one
@@ -88,8 +99,12 @@ class OptimizerUpdate(UpdateControl):
     def overflowed(self) -> bool:
         return self._refused or (self._found_inf is not None and bool(self._found_inf.wait()))
 
+    @property
+    def needs_host(self) -> bool:
+        return bool(self._undos)
+
     def gate(self, flag: Tensor) -> bool:
-        if not self._refused and _torch.can_gate(self.optimizer, flag.device):
+        if not (self._refused or self.captured) and _torch.can_gate(self.optimizer, flag.device):
             self.optimizer.found_inf, self._gated = flag, True  # type: ignore[attr-defined]
         return self._gated
 

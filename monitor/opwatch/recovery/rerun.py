@@ -19,6 +19,7 @@ from opwatch.recovery import aside
 from opwatch.recovery.playback import Playback
 from opwatch.recovery.rollback import PluginStates, Rollback
 from opwatch.recovery.snapshot import BufferSnapshot
+from opwatch.steps.machine import Outcome
 from opwatch.steps.passes import Pass
 from opwatch.steps.recording import BackwardCall, Entry, RootCall
 from opwatch.steps.retention import MAX_KEPT_BYTES
@@ -58,7 +59,7 @@ class Rerunner:
         passes = _live(record) or [each for each in self._passes(record)[-1:] if each.call_count]
         if record.updates_in_backward or (record.weights_changed and not passes):
             return "an optimizer had already changed the weights in this step"
-        if not self._rollback.taken:
+        if not (self._rollback.taken or record.outcome is Outcome.PENDING):
             return "no plugin asked for the state that a rewind needs"
         if not passes:
             return "the step did not call backward()"
@@ -67,8 +68,7 @@ class Rerunner:
         reaches_loss = any(s.entry for e in entries if type(e) is BackwardCall for s in e.sources)
         if not calls and (self._models.ran_compiled or not reaches_loss):
             return "no call of the model was seen: it is called inside compiled code, or not at all"
-        given = [source for call in calls for source in call.sources if source.entry is None]
-        if any(source.value is not None and source.intact is None for source in given):
+        if any(each.recording.is_overwritten for each in passes):
             return "the model's inputs were overwritten in place"
         return None
 

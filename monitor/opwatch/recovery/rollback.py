@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
+from torch import Tensor
+
 from opwatch import _torch
 from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
@@ -86,6 +89,12 @@ class Rollback:
 
     def forget(self) -> None:
         self.taken = False
+
+    def device_restorer(self, device: torch.device) -> Callable[[Tensor], None] | None:
+        """What takes the step back if a flag on `device` is set. None if that needs the host."""
+        if not self.taken or self._plugin_states or not self.start.hooks.is_empty:
+            return None
+        return self.start.buffers.restorer(device)
 
     def restore_buffers(self) -> None:
         if self.taken:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
-from opwatch.discovery.models import Models, Slot
+from opwatch.discovery.index import Slot
+from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
+from opwatch.scan.overwrite import overwriter
+from opwatch.scan.table import TensorTable
 
 _form = attrgetter("shape", "dtype", "device")
 
@@ -26,21 +30,51 @@ class BufferSnapshot:
         self._copies: list[Tensor | None] = []
         self._signature: list[Any] = []
         self._groups: list[tuple[list[Tensor], list[int]]] = []
+        self._listed: list[Slot] | None = None  # the models' own list, while it stays the same
+        self._tensors: list[Any] = []
+        self._plain: list[Tensor] = []
+        self._forms: list[Any] = []
+        self._table = TensorTable(floats=False)
 
     @torch.no_grad()
     def take(self) -> None:
-        self._slots = list(self._models.buffer_slots())
-        self._generation = self._models.generation
-        tensors: list[Any] = [tensor for _, _, tensor in self._slots]
-        signature = [_form(t) if _is_plain(t) else None for t in tensors]
-        if signature != self._signature:
-            self._allocate(signature)
-        del self._copies[len(signature) :]
+        listed = self._models.buffer_slots()
+        if listed is not self._listed or list(map(_form, self._plain)) != self._forms:
+            self._listed, self._tensors = listed, [tensor for _, _, tensor in listed]
+            self._plain = list(filter(_is_plain, self._tensors))
+            self._forms = list(map(_form, self._plain))
+            signature = [_form(t) if _is_plain(t) else None for t in self._tensors]
+            if signature != self._signature:
+                self._allocate(signature)
+        self._slots, self._generation = listed.copy(), self._models.generation
+        del self._copies[len(listed) :]
         for copies, positions in self._groups:
-            _torch.copy_all(copies, [tensors[at] for at in positions])
-        for at, kind in enumerate(signature):
-            if kind is None:
-                self._copies[at] = _clone(tensors[at])
+            _torch.copy_all(copies, [self._tensors[at] for at in positions])
+        for at in range(len(listed)) if len(self._plain) < len(listed) else ():
+            if self._signature[at] is None:
+                self._copies[at] = _clone(self._tensors[at])
+
+    def restorer(self, device: torch.device) -> Callable[[Tensor], None] | None:
+        """What restores the buffers if a flag on `device` is set, without the host.
+
+        None if the step has replaced or resized one, or one is of a form that needs the host.
+        """
+        slots, plain = self._models.buffer_slots(), self._plain
+        same = slots is self._listed or (
+            len(slots) == len(self._slots)
+            and all(a[2] is b[2] for a, b in zip(slots, self._slots, strict=True))
+        )
+        if (
+            not same
+            or len(self._slots) > len(self._tensors)
+            or list(map(_form, plain)) != self._forms
+        ):
+            return None
+        copies = [copy for copy in self._copies if copy is not None]
+        fits = all(form[2] == device for form in self._forms) and len(copies) == len(plain)
+        if not (fits and all(map(Tensor.is_contiguous, plain))):
+            return None
+        return overwriter(self._table, plain, copies)
 
     def add(self, slot: Slot, copy: Tensor) -> None:
         """Add what has turned out to be a buffer, with the values that it had at `take`."""

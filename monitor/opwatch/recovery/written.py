@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
-from opwatch.discovery.models import Models, Slot
+from opwatch.discovery.index import Slot
+from opwatch.discovery.models import Models
 
 _MAX_COPIED_BYTES = 32 * 2**20
 

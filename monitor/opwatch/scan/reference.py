@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import math
 
 import torch
 from torch import Tensor
@@ -39,3 +40,15 @@ def tally_of(tensor: Tensor, samples: int = 0) -> Tally | None:
         rows = bad.view(samples, -1).any(1).nonzero().flatten().tolist()
     among_zeros = int(values.count_nonzero()) == total
     return Tally((nans, posinfs, neginfs), first, samples if rows else 0, tuple(rows), among_zeros)
+
+
+def squares_of(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Its sum of squares in float64, and whether it holds a non-finite value. None means no."""
+    values = tensor.detach()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    if values.is_cpu and values.dtype in (torch.float32, torch.bfloat16):
+        quick = torch.linalg.vector_norm(values, dtype=torch.float32)
+        if math.isfinite(quick):
+            return quick.double().square(), None
+    exact = values.double()
+    return exact.square().sum(), ~exact.isfinite().all()

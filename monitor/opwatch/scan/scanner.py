@@ -16,10 +16,11 @@ from opwatch.scan.alarm import Alarm
 from opwatch.scan.launcher import Collected, Request, ScanLauncher
 from opwatch.scan.layout import FORMATS
 from opwatch.scan.reference import tally_of
+from opwatch.scan.table import TensorTable, local_values
 from opwatch.scan.tally import FIRST_LOWEST, SLOT_WORDS, Tally
-from opwatch.scan.watchlist import Watchlist
 
 _PLAIN = (Tensor, nn.Parameter)
+_FEW = 5  # so many fit in a launch's own parameters, and need no table
 
 
 class ScanResults:
@@ -47,7 +48,7 @@ class Scanner:
     def __init__(self, slots: Callable[[torch.device, int], Slots]) -> None:
         self._slots = slots
         self._launchers: dict[int, ScanLauncher] = {}
-        self._watchlists: dict[Alarm, Watchlist] = defaultdict(Watchlist)
+        self._tables: dict[Alarm, TensorTable] = defaultdict(TensorTable)
 
     @staticmethod
     def readable(tensor: Tensor) -> Tensor | None:
@@ -68,23 +69,22 @@ class Scanner:
 
     def watch(self, tensors: Sequence[Tensor], tolerated: Sequence[int], alarm: Alarm) -> None:
         """Only raise `alarm`, for any tensors. Each may hold the `Tally.kinds` in `tolerated`."""
-        watchlist = self._watchlists[alarm]
-        try:
-            plain = set(map(type, tensors)).issubset(_PLAIN)
-            addresses = watchlist.addresses(tensors, tolerated) if plain else None
-        except RuntimeError:  # some are sparse or nested
-            addresses = None
-        if addresses is None:
-            stored = zip(map(self.readable, tensors), tolerated, strict=True)
-            pairs = [(tensor, kinds) for tensor, kinds in stored if tensor is not None]
-            tensors, tolerated = [t for t, _ in pairs], [kinds for _, kinds in pairs]
-            addresses = watchlist.addresses(tensors, tolerated)
-        for launch in watchlist.launches:
-            launch.run(addresses, alarm)
-        for at in watchlist.others:
-            if tensors[at].is_cuda:
-                self._start([(tensors[at], tolerated[at])], 0, alarm, keep=False)
-            elif not alarm.on_host and (tally := tally_of(tensors[at])):
+        tensors = local_values(tensors)
+        if len(tensors) > _FEW:
+            plan = self._tables[alarm].plan(tensors, tolerated)
+            for rows in plan.on_gpus:
+                rows.add_squares(None, alarm.address(rows.device))
+            others = plan.others
+        else:
+            others = [at for at, each in enumerate(tensors) if self.readable(each) is not None]
+        self._start(
+            [(tensors[at], tolerated[at]) for at in others if tensors[at].is_cuda],
+            0,
+            alarm,
+            keep=False,
+        )
+        for at in (at for at in others if not (alarm.on_host or tensors[at].is_cuda)):
+            if tally := tally_of(tensors[at]):
                 alarm.on_host = bool(tally.kinds & ~tolerated[at])
 
     def collect(self) -> ScanResults:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ class Checks:
     """Takes flags with `add`, then `join`s them, and then lets each plugin `decide`."""
 
     def __init__(self, agreement: Agreement) -> None:
-        #: After `join`, a float32 scalar on a GPU that says whether any flag is raised, or None.
-        self.on_gpu: Tensor | None = None
+        #: Whether any raised flag is sure to make its plugin withhold the update.
+        self.all_withhold = True
         self._agreement = agreement
         self._flags: list[Flag] = []
         self._callbacks: list[Decide] = []
@@ -28,17 +29,32 @@ class Checks:
     def __bool__(self) -> bool:
         return bool(self._flags)
 
-    def add(self, flag: Flag, decide: Decide) -> None:
+    def add(self, flag: Flag, decide: Decide, withholds: bool) -> None:
         self._flags.append(flag)
         self._callbacks.append(decide)
+        self.all_withhold &= withholds
 
     def join(self) -> None:
         """One collective, if the ranks are tied, and no wait for a GPU."""
-        flags = self._agreement.any(self._flags)
-        on_gpu = [flag for flag in flags if is_on_gpu(flag)]
-        self._answers = [Readout.of(flag) if is_on_gpu(flag) else bool(flag) for flag in flags]  # type: ignore[arg-type]
-        if on_gpu and not any(answer is True for answer in self._answers):
-            self.on_gpu = _any_of(on_gpu)  # type: ignore[arg-type]
+        self._flags = list(self._agreement.any(self._flags))
+        self._answers = [
+            Readout.of(flag) if isinstance(flag, Tensor) and flag.is_cuda else bool(flag)
+            for flag in self._flags
+        ]
+
+    def any_on(self, device: torch.device) -> Tensor | None:
+        """After `join`, whether any is raised, as a float32 scalar. None if the host must say."""
+        on_gpu = [flag for flag in self._flags if isinstance(flag, Tensor) and flag.is_cuda]
+        on_host = any(answer is True for answer in self._answers)
+        if device.type == "cpu":
+            return (
+                None
+                if on_gpu
+                else torch.full((), float(on_host), dtype=torch.float32, device=device)
+            )
+        if on_host or not on_gpu:
+            return None
+        return reduce(torch.maximum, (flag.to(device) for flag in on_gpu))
 
     def wait(self) -> list[bool]:
         return [each if isinstance(each, bool) else bool(each.wait()) for each in self._answers]
@@ -50,10 +66,3 @@ class Checks:
 
 def is_on_gpu(flag: Flag) -> bool:
     return isinstance(flag, Tensor) and flag.is_cuda
-
-
-def _any_of(flags: list[Tensor]) -> Tensor:
-    joined = flags[0]
-    for flag in flags[1:]:
-        joined = torch.maximum(joined, flag.to(joined.device))
-    return joined

@@ -8,7 +8,8 @@ It knows nothing of PyTorch, so batches, passes and optimizers are only objects 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -69,6 +70,7 @@ class Outcome(IntEnum):
     SKIPPED = 4
     REPLAYED = 5
     RAISED = 6
+    PENDING = 7  # the device has applied or withheld it, and the host has yet to look
 
 
 WITHHELD_AS = {
@@ -161,9 +163,24 @@ class Machine(Generic[B, P]):
 
     def request(self, record: Record[B, P], decision: Decision) -> bool:
         """Ask for `decision` on the updates that are still to come. False if the step is over."""
-        if not record.over:
+        in_time = not record.over or record.outcome is Outcome.PENDING
+        if in_time:
             record.decision = max(record.decision, decision)
-        return not record.over
+        return in_time
+
+    def resolve(self, record: Record[B, P], outcome: Outcome) -> None:
+        """The host has learned what became of a step that ended as pending."""
+        record.outcome, record.weights_changed = outcome, outcome is Outcome.APPLIED
+        self._count_skip(outcome)
+
+    @contextmanager
+    def looking_back(self, record: Record[B, P]) -> Iterator[None]:
+        """So that what plugins log or ask about is taken to be of that step."""
+        index, self.index = self.index, record.index
+        try:
+            yield
+        finally:
+            self.index = index
 
     def renumber(self, index: int) -> None:
         self.index = index
@@ -272,11 +289,14 @@ class Machine(Generic[B, P]):
             if self.state is not State.REWOUND:
                 self.index += 1
                 self.steps_ended += 1
-            if step.outcome is Outcome.SKIPPED:
-                self.skips_in_a_row += 1
-            elif step.outcome <= Outcome.APPLIED:
-                self.skips_in_a_row = 0
+            self._count_skip(step.outcome)
             self._observer.between_steps()
+
+    def _count_skip(self, outcome: Outcome) -> None:
+        if outcome is Outcome.SKIPPED:
+            self.skips_in_a_row += 1
+        elif outcome <= Outcome.APPLIED:
+            self.skips_in_a_row = 0
 
 
 class Transition(NamedTuple):

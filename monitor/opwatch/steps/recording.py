@@ -132,6 +132,12 @@ class Recording:
         #: The inputs were let go, so that memory does not grow with accumulation.
         self.released = False
 
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether the loop has changed a model's input in place since the call."""
+        sources = (source for call in self.calls for source in call.sources if source.entry is None)
+        return any(source.value is not None and source.intact is None for source in sources)
+
     def inputs(self) -> list[Tensor]:
         return [
             each.value for call in self.calls for each in call.sources if each.value is not None

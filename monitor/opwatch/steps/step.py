@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch
 from opwatch.batches.stream import FetchedBatch
+from opwatch.scan.norms import GradientNorms
 from opwatch.steps.checks import Decide, Flag
 from opwatch.steps.machine import Decision, Machine, Outcome, Record
 from opwatch.steps.passes import Pass
@@ -45,7 +46,13 @@ class Arbiter(Protocol):
 
     def skip(self, record: StepRecord) -> None: ...
 
-    def check(self, flag: Flag, decide: Decide) -> None: ...
+    def check(self, flag: Flag, decide: Decide, withholds: bool) -> None: ...
+
+    def gradient_norms(self) -> GradientNorms: ...
+
+    def is_captured(self) -> bool: ...
+
+    def was_withheld(self, record: StepRecord) -> bool: ...
 
     def share(self, text: str) -> list[str]: ...
 
@@ -120,10 +127,25 @@ class Step:
 
     @property
     def skipped(self) -> bool:
-        """Whether a plugin, GradScaler or the loop itself kept an update from being applied."""
+        """Whether a plugin, GradScaler or the loop itself kept an update from being applied.
+
+        Under `decide: late` this may wait for the GPU.
+        """
         record = self._record
+        if record.outcome is Outcome.PENDING:
+            return self._arbiter.was_withheld(record)
         will_be = not record.over and (record.decision is Decision.SKIP or self.overflowed)
         return will_be or record.outcome in _NOT_APPLIED
+
+    @property
+    def decided_late(self) -> bool:
+        """Whether the device has dealt with the update, and plugins hear of it a step later."""
+        return self._record.outcome is Outcome.PENDING
+
+    @property
+    def captured(self) -> bool:
+        """Whether it was a replay of the loop's own CUDA graph, which has made the update too."""
+        return self._arbiter.is_captured()
 
     @property
     def skips_in_a_row(self) -> int:
@@ -147,14 +169,23 @@ class Step:
         """
         self._arbiter.skip(self._record)
 
-    def check(self, flag: Tensor | bool, decide: Callable[[bool], None]) -> None:
+    def check(
+        self, flag: Tensor | bool, decide: Callable[[bool], None], *, withholds: bool = False
+    ) -> None:
         """Call `decide` with whether `flag` is set on any rank. Every rank must call this.
 
         A tensor is a float32 scalar, 0 or 1. While it is set, no update is applied before `decide`
         has had the chance to skip or raise. In `before_update`, `decide` may be called after the
         hook has returned, since all plugins' flags are read together.
+
+        `withholds` promises that `decide` skips or raises whenever the flag is set. Under
+        `decide: late` it may then be called only before the next step's update.
         """
-        self._arbiter.check(flag, decide)
+        self._arbiter.check(flag, decide, withholds)
+
+    def gradient_norms(self) -> GradientNorms:
+        """For `before_update`. The first call makes a pass over them, which all plugins share."""
+        return self._arbiter.gradient_norms()
 
     def share(self, text: str) -> list[str]:
         """Every rank's `text`, in rank order. Every rank must call this."""

@@ -30,13 +30,13 @@ class StepSummary:
     def end(self) -> None:
         self._ended = time.perf_counter()
 
-    def fields(self, step: Step) -> dict[str, Any]:
-        """Passes whose gradients were cleared count only if the step has no others."""
-        passes = [each for each in step.passes if not each.dropped] or step.passes
-        losses = [value for each in passes if (value := each.loss_value()) is not None]
-        return {
-            "duration_s": time.perf_counter() - self._began,
-            "data_wait_s": sum(self._waits) if self._waits else None,
-            "loss": sum(losses) if losses else None,
-            "skipped": step.skipped,
-        }
+    def timing(self) -> dict[str, Any]:
+        waited = sum(self._waits) if self._waits else None
+        return {"duration_s": time.perf_counter() - self._began, "data_wait_s": waited}
+
+
+def results_of(step: Step) -> dict[str, Any]:
+    """Passes whose gradients were cleared count only if the step has no others."""
+    passes = [each for each in step.passes if not each.dropped] or step.passes
+    losses = [value for each in passes if (value := each.loss_value()) is not None]
+    return {"loss": sum(losses) if losses else None, "skipped": step.skipped}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opwatch.plugin import Alarm, Context, Pass, Scanner, Step, Tally
+from opwatch.plugin import Alarm, Context, GradientNorms, Pass, Scanner, Step, Tally
 from opwatch_plugins.nan_check.values import NEGINF
 
 Role = Literal["loss", "output", "buffer", "param_grad", "param", "state"]
@@ -78,19 +80,30 @@ class DamageCheck:
         self.after_update.clear()
         self.explained = False
 
-    def watch_step(
-        self, passes: Sequence[Pass], optimizers: Sequence[Optimizer], first: bool
-    ) -> None:
-        """`passes` are those since the step's last check. Without any, no buffer has changed."""
-        tensors = [each.tensor for each in losses(passes)]
-        tensors += [g for p in self._weights(optimizers) if (g := p.grad) is not None]
+    def watch_step(self, passes: Sequence[Pass], others: Sequence[Optimizer], first: bool) -> None:
+        """All but the gradients of the update in hand, whose scan the core shares among plugins.
+
+        `passes` are those since the step's last check. Without any, no buffer has changed.
+        """
+        scanner, alarm = self._scanner, self.before_update
+        if tensors := [each.tensor for each in losses(passes)]:
+            scanner.watch(tensors, [0] * len(tensors), alarm)
+        tensors = [g for p in self._weights(others) if (g := p.grad) is not None] if others else []
         allowed = [0] * len(tensors)
         if passes or first:
             buffers = self._context.named_buffers(written_parameters=True)
             tensors += buffers.values()
             names = buffers if self._any_tolerated else ()
             allowed += [self._tolerated.get(f"buffer:{n}", 0) for n in names] or [0] * len(buffers)
-        self._scanner.watch(tensors, allowed, self.before_update)
+        if tensors:
+            scanner.watch(tensors, allowed, alarm)
+
+    def flag(self, norms: GradientNorms) -> Tensor | bool:
+        """Whether an alarm is raised or a gradient is bad, without a wait if that can be had."""
+        own, gradients = self.before_update.either(self.after_update), norms.any_nonfinite
+        if isinstance(own, Tensor) and isinstance(gradients, Tensor):
+            return torch.maximum(own, gradients.to(own.device))
+        return own is True or gradients is True or (gradients if own is False else own)
 
     def watch_update(self, optimizers: Sequence[Optimizer], thorough: bool) -> None:
         """Thorough includes frozen parameters and the optimizers' state."""
@@ -126,6 +139,12 @@ class DamageCheck:
 
     def of_step(self, step: Step, optimizers: Sequence[Optimizer]) -> list[Guarded]:
         return [*losses(step.passes), *self.buffers(), *self.gradients(optimizers)]
+
+    def lost_gradients(self, norms: GradientNorms) -> dict[str, float]:
+        """By label, the norms that are not finite. The gradients themselves may be gone."""
+        labels = {id(each.tensor): f"param_grad:{each.name}" for each in self.parameters()}
+        pairs = zip(norms.parameters, norms.wait(), strict=True)
+        return {labels[id(p)]: norm for p, norm in pairs if not math.isfinite(norm)}
 
     def buffers(self) -> list[Guarded]:
         return [

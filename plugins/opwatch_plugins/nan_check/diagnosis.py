@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from opwatch.plugin import Context, Finding, OpCall, Pass, Step
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck, Guarded, Role
-from opwatch_plugins.nan_check.describe import Describer
+from opwatch_plugins.nan_check.describe import MAX_LISTED_TENSORS, Describer
 from opwatch_plugins.nan_check.flow import likeliest
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.scope import Scope
@@ -145,6 +146,22 @@ class Diagnosis:
             standing = Standing.LEFT_OUT
         order = int(finding.phase != "input")
         return Verdict(standing, finding, order, of_pass, "no op is known; the note says why")
+
+    def from_remains(self, step: Step, gradients: dict[str, float]) -> Verdict:
+        """For a step whose gradients and buffers are gone. `gradients` has the bad norms."""
+        live = [each for each in step.passes if not each.dropped and each.loss is not None]
+        losses = [Guarded("loss", None, each.unscaled_loss(), each) for each in live]
+        if damage := self._check.inspect(losses):
+            labels = ["loss", *gradients][:MAX_LISTED_TENSORS]
+            return self.untraced(damage, step.forwards, None).with_damage(labels)
+        finding = Finding(
+            step=step.index,
+            rank=self._context.rank,
+            phase="backward" if gradients else "forward",
+            kind="nan" if any(map(math.isnan, gradients.values())) or not gradients else "inf",
+            damage=list(gradients)[:MAX_LISTED_TENSORS],
+        )
+        return Verdict(Standing.FROM_ANYWHERE, finding, call="no op is known; the note says why")
 
     def rerun(
         self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool

@@ -109,6 +109,30 @@ class Judge:
         else:
             self._judge_rerun(step, damage, optimizers, verdict)
 
+    def late(
+        self,
+        step: Step,
+        weights: Sequence[Damage],
+        gradients: dict[str, float],
+        optimizers: Sequence[Optimizer],
+        updated_in: int | None,
+    ) -> None:
+        """The device has withheld the update. Of the step's tensors, only its losses are left."""
+        if any(_share(step, bool(weights))):
+            note = "the weights from before are gone, so the step cannot be run again"
+            verdict = self._diagnosis.untraced(weights, step.forwards, updated_in)
+            self.conclude(step, verdict.noting(note), weights)
+            return
+        first = self._diagnosis.from_remains(step, gradients)
+        if obstacle := next(filter(None, _share(step, step.why_no_rerun)), None):
+            self.conclude(step, first.noting(f"the step could not be run again: {obstacle}"), [])
+        else:
+            self._judge_rerun(step, [], optimizers, first)
+
+    def captured(self, step: Step, damage: Sequence[Damage]) -> None:
+        note = "the step ran inside the loop's own CUDA graph, whose update has been applied"
+        self.conclude(step, self._diagnosis.untraced(damage, [], step.index).noting(note), damage)
+
     def strict_verdict(self, step: Step | None) -> Verdict | None:
         """The first non-finite output. Under `warn`, the others are logged here."""
         self._ledger.settle(wait=True)
@@ -123,7 +147,7 @@ class Judge:
 
     def conclude(self, step: Step | None, verdict: Verdict, damage: Sequence[Damage]) -> None:
         """Without a step, the other ranks are not asked and nothing can be skipped."""
-        lasting = step is None or any(each.is_lasting for each in damage)
+        lasting = step is None or step.captured or any(each.is_lasting for each in damage)
         standing, rank, lasting, unsure = self._lowest(step, verdict, lasting)
         if standing == Standing.FROM_ANYWHERE and self._is_already_reported(step):
             standing = Standing.HARMLESS  # ruined shards, gathered
@@ -162,7 +186,7 @@ class Judge:
         verdict, left_out = self._rerun(step, optimizers, zero_gradient=False)
         if self._lowest(step, verdict)[0] in _NO_FAULT:
             verdict = self._after_clean_run(step, verdict, first, step.why_inexact, left_out)
-        elif first.finding is not None:
+        elif first.finding is not None and not step.decided_late:
             verdict = verdict.with_damage(first.finding.damage)  # that of the loop's own run
         self.conclude(step, verdict, damage)
 
@@ -185,7 +209,8 @@ class Judge:
                 return HARMLESS
             advice = "mode: every_op covers the rest"
             return first.noting(f"{left_out}; {advice}")
-        self.armed = range(step.index + 1, step.index + 1 + ARMED_STEPS)
+        start = step.index + 1 + step.decided_late  # the next one has run already
+        self.armed = range(start, start + ARMED_STEPS)
         why = (
             f"which proves little: {', and '.join(inexact)}"
             if inexact

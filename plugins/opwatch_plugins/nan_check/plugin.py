@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from opwatch import ConfigError, hookimpl
-from opwatch.plugin import Context, Step
+from opwatch.plugin import Context, GradientNorms, Step
 from opwatch_plugins.nan_check.advisories import Advisories
 from opwatch_plugins.nan_check.config import NanCheckConfig
 from opwatch_plugins.nan_check.crashes import Crashes
@@ -90,13 +90,14 @@ class NanCheck:
             self._updating.append(step.optimizer)
             if step.optimizer not in self._hooks:
                 self._hook_optimizers()
-        check.watch_step(step.passes[self._passes :], optimizers, first=self._checks == 1)
+        check.watch_step(step.passes[self._passes :], optimizers[1:], first=self._checks == 1)
         self._passes = len(step.passes)
         if step.optimizer is None:  # the loop updates by hand, at a time of its own
             check.watch_update([], thorough=False)
         ledger.settle(wait=False)
-        flag = check.before_update.either(check.after_update)
-        step.check(flag, partial(self._decide, step, optimizers))
+        norms = step.gradient_norms()
+        decide = partial(self._decide, step, optimizers, norms, self._updated_in)
+        step.check(check.flag(norms), decide, withholds=self._always_withholds(step))
 
     @hookimpl
     def on_evaluation(self, outputs: list[Tensor]) -> None:
@@ -187,7 +188,19 @@ class NanCheck:
         # After the first update it would be too late to skip for a later optimizer's gradients.
         return list(dict.fromkeys([step.optimizer, *self._context.optimizers]))
 
-    def _decide(self, step: Step, optimizers: list[Optimizer], alarmed: bool) -> None:
+    def _always_withholds(self, step: Step) -> bool:
+        """Whether any alarm ends in a skip or an error, and its diagnosis can wait for a step."""
+        is_traced = self._traces(step.index) or self._traces(step.index + 1)
+        return not (is_traced or self._config.action == "warn" or self._scope.is_narrowed)
+
+    def _decide(
+        self,
+        step: Step,
+        optimizers: list[Optimizer],
+        norms: GradientNorms,
+        updated_in: int | None,
+        alarmed: bool,
+    ) -> None:
         check, judge, traced = self._check, self._judge, self._traces(step.index)
         replay = judge.replay if step.replaying else None
         if not alarmed and (replay is None or self._checks < replay.checks):
@@ -195,10 +208,20 @@ class NanCheck:
                 self._ledger.settle(wait=True)  # the scans came before the flag, so they are in
                 self._ledger.careful = False
             return
-        updated_in = self._updated_in if check.after_update.is_raised() else None
-        self._alarmed = True
+        updated_in = updated_in if check.after_update.is_raised() else None
+        self._alarmed |= not step.decided_late
         self._advisories.troubled.add(step.index)
         check.clear()
+        if step.captured:
+            judge.captured(
+                step, check.inspect(check.of_step(step, optimizers)) or self._bad_weights()
+            )
+            return
+        if step.decided_late:
+            judge.late(
+                step, self._bad_weights(), check.lost_gradients(norms), optimizers, updated_in
+            )
+            return
         damage = [*self._bad_weights(), *check.inspect(check.of_step(step, optimizers))]
         if traced:
             judge.traced(step, damage)
