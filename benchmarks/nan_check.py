@@ -1,6 +1,6 @@
 """What nan_check costs, beside the other ways to look for a NaN.
 
-python benchmarks/nan_check.py [scan] [every_op] [replay] [compiled]
+python benchmarks/nan_check.py [scan] [every_op] [replay] [diagnosis]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 from timing import interleaved, now, show, unwatched, watched
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from workloads import DEVICE, FULL_SIZE, STANDARD, build
+from workloads import ALL, DEVICE, FULL_SIZE, STANDARD, build
 from yardstick import yardstick
 
 import opwatch
@@ -21,8 +21,8 @@ from opwatch.gpu.slots import Slots
 from opwatch.scan.scanner import Scanner
 
 
-def checked(**options):
-    return watched({"sample_id": "id", "plugins": {"nan_check": options}})
+def checked(decide="now", **options):
+    return watched({"sample_id": "id", "decide": decide, "plugins": {"nan_check": options}})
 
 
 class DoesNothing(TorchDispatchMode):
@@ -148,60 +148,57 @@ def diagnosis_seconds(workload, **options):
 
 
 def replay(workloads, rounds):
-    variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
+    ours = {when: checked(when, mode="replay", action="skip") for when in ("now", "late")}
+    variants, counters = {"unwatched": unwatched} | ours, torch._dynamo.utils.counters
+
+    def graphs():
+        return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
     for name, workload in workloads():
-        times = interleaved(workload, variants, rounds, steps=8)
-        show(name, times)
-        show_extras(workload, variants["replay"])
+        workload.step(workload.batch)
+        before = graphs()
+        show(name, interleaved(workload, variants, rounds, steps=12, warm_up=4))
+        print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
+        show_extras(workload, ours["late"])
+        if name in STANDARD:
+            workload.optimizer = type(workload.optimizer)(
+                workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
+            )
+            not_fused = {key: variants[key] for key in ("unwatched", "now")}
+            show(f"{name}, not fused", interleaved(workload, not_fused, rounds, steps=6))
+
+
+def diagnosis(workloads, rounds):
+    for name, workload in workloads():
+        healthy = interleaved(workload, {"unwatched": unwatched}, rounds)["unwatched"]
         for action in ("raise", "skip"):
             alone, saving = (
                 statistics.median(
                     diagnosis_seconds(workload, action=action, bundle_mb=cap) for _ in range(rounds)
                 )
-                / times["unwatched"]
+                / healthy
                 for cap in (0, 256)
             )
-            print(
-                f"  diagnosis under {action}: {alone:.1f} steps' time, {saving:.1f} with a bundle"
-            )
-        workload.optimizer = type(workload.optimizer)(
-            workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
-        )
-        show(f"{name}, not fused", interleaved(workload, variants, rounds, steps=6))
-
-
-def compiled(rounds):
-    workload = build("gpt2")
-    workload.model = torch.compile(workload.model, backend="inductor" if FULL_SIZE else "aot_eager")
-    counters = torch._dynamo.utils.counters
-
-    def graphs():
-        return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
-
-    workload.step(workload.batch)
-    before = graphs()
-    variants = {"unwatched": unwatched, "replay": checked(mode="replay", action="skip")}
-    show("gpt2, compiled", interleaved(workload, variants, rounds, steps=12))
-    print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
+            print(f"{name}, {action}: {alone:.1f} steps' time, {saving:.1f} with a bundle")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["scan", "every_op", "replay", "compiled"])
-    parser.add_argument("--workloads", nargs="+", default=STANDARD, choices=STANDARD)
+    parser.add_argument("parts", nargs="*", default=["scan", "every_op", "replay", "diagnosis"])
+    parser.add_argument("--workloads", nargs="+", choices=ALL)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if FULL_SIZE else DEVICE, "torch", torch.__version__)
     warnings.filterwarnings("ignore", "Anomaly Detection")
 
-    def workloads():
-        return ((name, build(name)) for name in args.workloads)
+    def workloads(names=STANDARD):
+        return ((name, build(name)) for name in args.workloads or names)
 
     parts = {
         "scan": scan,
         "every_op": lambda: every_op(workloads, args.rounds),
-        "replay": lambda: replay(workloads, args.rounds),
-        "compiled": lambda: compiled(args.rounds),
+        "replay": lambda: replay(lambda: workloads(ALL), args.rounds),
+        "diagnosis": lambda: diagnosis(workloads, args.rounds),
     }
     for part in args.parts:
         parts[part]()
