@@ -602,6 +602,8 @@ def unnumbered_group(ranks: list[int], backend: str, timeout: timedelta) -> Any:
 _GATED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
+# The optimizers that have all their state, each with what that was found for.
+_gateable: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -636,21 +638,21 @@ def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
     """Whether a `found_inf` on `device` turns the coming update into one that changes nothing."""
     if type(optimizer) not in _GATED or hasattr(optimizer, "found_inf"):
         return False
-    state, index = optimizer.state, -1 if device.type == "cpu" else device.index
-    for group in optimizer.param_groups:
-        weights = group["params"]
-        # The optimizer copies the flag to other devices without waiting for it.
-        if not group.get("fused") or not set(map(torch.Tensor.get_device, weights)) <= {index}:
-            return False
-        # A gated first step would still create state, and SGD would leave it uninitialised.
-        stateless = set(map(id, weights)).difference(map(id, state))
-        if (
-            stateless
-            and group.get("momentum", 1)
-            and any(p.grad is not None for p in weights if id(p) in stateless)
-        ):
-            return False
-    return True
+    state, groups = optimizer.state, optimizer.param_groups
+    if not all(group.get("fused") for group in groups):
+        return False
+    key = device, len(state), [len(group["params"]) for group in groups]
+    if _gateable.get(optimizer) == key:
+        return True
+    # The optimizer copies the flag to other devices without waiting for it.
+    if any(p.device != device for group in groups for p in group["params"]):
+        return False
+    # A gated first step would still create state, and SGD would leave it uninitialised.
+    with_state = (group for group in groups if group.get("momentum", 1))
+    lacking = [p for g in with_state for p in g["params"] if p.requires_grad and p not in state]
+    if not lacking and all(p.requires_grad for group in groups for p in group["params"]):
+        _gateable[optimizer] = key
+    return all(p.grad is None for p in lacking)
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opwatch.scan.norms import GradientNorms
-from opwatch.scan.overwrite import overwriter
+from opwatch.scan.overwrite import overwrite_if
 from opwatch.scan.table import TensorTable
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.complex64]
@@ -28,9 +28,10 @@ def test_norms_and_their_flag(seed, device):
     tensors.append(torch.full((5000,), 1e30, device=device))  # its square overflows float32
     for spoil in None, [math.nan, math.inf, -math.inf][seed % 3]:
         if spoil is not None:
+            tensors[::2] = [each.clone() if each.is_contiguous() else each for each in tensors[::2]]
             victim = rng.choice([each for each in tensors if each.numel()])
             victim[tuple(rng.choice([0, -1, size // 2]) for size in victim.shape)] = spoil
-        norms = GradientNorms(tensors, tensors, table)
+        norms = GradientNorms(tensors, table.plan(tensors))
         expected = [each.cpu().abs().double().square().sum().sqrt() for each in tensors]
         found = torch.tensor(norms.wait(), dtype=torch.float64)
         torch.testing.assert_close(found, torch.stack(expected), rtol=1e-4, atol=0, equal_nan=True)
@@ -43,9 +44,10 @@ def test_tensors_are_overwritten_only_if_the_flag_is_set(zeroes, device):
     targets = [random_tensor(rng, device).contiguous() for _ in range(20)]
     targets += [torch.arange(5, device=device), torch.ones(3, dtype=torch.bool, device=device)]
     before, sources = [each.clone() for each in targets], [each.flip(0) for each in targets]
-    overwrite = overwriter(TensorTable(floats=False), targets, () if zeroes else sources)
-    overwrite(torch.zeros((), device=device))
+    given = [] if zeroes else sources
+    plan = TensorTable(floats=False).plan(targets, sources=[each.data_ptr() for each in given])
+    overwrite_if(torch.zeros((), device=device), plan, given)
     torch.testing.assert_close(targets, before, rtol=0, atol=0)
-    overwrite(torch.ones((), device=device))
+    overwrite_if(torch.ones((), device=device), plan, given)
     expected = list(map(torch.zeros_like, targets)) if zeroes else sources
     torch.testing.assert_close(targets, expected, rtol=0, atol=0)

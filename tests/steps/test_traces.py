@@ -297,8 +297,9 @@ def test_a_rerun_changes_no_tensor_that_a_module_holds_and_runs_no_accumulation_
 
 def probe_on_rank_zero(rank, world):
     model, probe = DDP(Regressor(norm=False)), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with checked(mode="replay", action="skip"):
-        train(model, torch.optim.SGD(model.parameters(), 0.01), poisoned_batches("cpu", count=2))
+        train(model, optimizer, poisoned_batches("cpu", count=2))
         if rank == 0:
             probe(torch.ones(2, 4)).sum().backward()
             torch.optim.SGD(probe.parameters(), 0.01).step()

@@ -10,7 +10,7 @@ import opwatch
 from checking import Regressor, poisoned_batches
 from dump_children import killed_after_a_checkpoint
 from dump_support import in_children, rows
-from opwatch import parquet_parts
+from opwatch.files import parquet_parts
 from support import read_events
 
 

@@ -15,7 +15,8 @@ from opwatch.hosting.late import LateDecisions
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
 from opwatch.scan.norms import GradientNorms
-from opwatch.scan.table import TensorTable
+from opwatch.scan.overwrite import overwrite_if
+from opwatch.scan.table import TablePlan, TensorTable
 from opwatch.steps.checks import Checks, Decide, Flag, is_on_gpu
 from opwatch.steps.machine import WITHHELD_AS, Decision, LoopEvent, Outcome, State
 from opwatch.steps.step import Step, StepMachine, StepRecord
@@ -43,6 +44,7 @@ class Decisions:
         self._control: UpdateControl | None = None
         self._norms: GradientNorms | None = None
         self._gradient_table = TensorTable()
+        self._listed: tuple[list[Tensor], TablePlan] | None = None
         self._is_left_to_device = False
         self._overflowed = False  # the step's last finished update
         self._collecting: Checks | None = None
@@ -57,7 +59,7 @@ class Decisions:
         with self._abandoning():
             if self._late is not None:
                 self._late.resolve()
-            self._control, self._norms = control, None
+            self._control, self._norms, self._listed = control, None, None
             self._agreement.concern(control.parameters)
             if record.decision is Decision.APPLY and (checks := self._collect(step, control)):
                 checks.join()
@@ -110,7 +112,7 @@ class Decisions:
         """The update in hand is over, or has failed."""
         if self._control is not None:
             self._control.open_gate()
-        self._control = self._gated = self._norms = None
+        self._control = self._gated = self._norms = self._listed = None
         self._is_left_to_device = False
 
     def _collect(self, step: Step, control: UpdateControl) -> Checks:
@@ -130,15 +132,16 @@ class Decisions:
         if record.replaying or record.updates_in_backward or record.decision is not Decision.APPLY:
             return False
         late = self._late
-        undo = None if late is None else late.undoer(record, control, checks)
-        if undo is None and control.device.type == "cpu":
+        restore = None if late is None else late.restorer(record, control, checks)
+        if restore is None and control.device.type == "cpu":
             return False  # there is no wait to save
         if (flag := checks.any_on(control.device)) is None or not control.gate(flag):
             return False
-        if late is None or undo is None:
+        if late is None or restore is None:
             self._gated = checks
         else:
-            undo(flag)
+            restore(flag)
+            overwrite_if(flag, self._gradients()[1])
             late.put(step, record, checks)
             self._is_left_to_device = True
         return True
@@ -191,16 +194,19 @@ class Decisions:
             decide(bool(self._agreement.any([flag])[0]))
 
     def gradient_norms(self) -> GradientNorms:
+        if self._norms is None:
+            with torch.no_grad():
+                self._norms = GradientNorms(*self._gradients())
+        return self._norms
+
+    def _gradients(self) -> tuple[list[Tensor], TablePlan]:
+        """The parameters of the update in hand that have one, and their table."""
         if self._control is None:
             raise OpwatchError("step.gradient_norms() works only in before_update")
-        if self._norms is None:
-            weights = self._control.parameters()
-            pairs = [(p, g) for p in weights if (g := p.grad) is not None]
-            with torch.no_grad():
-                self._norms = GradientNorms(
-                    [p for p, _ in pairs], [g for _, g in pairs], self._gradient_table
-                )
-        return self._norms
+        if self._listed is None:
+            weights, gradients = self._control.with_gradients()
+            self._listed = weights, self._gradient_table.plan(gradients)
+        return self._listed
 
     def is_captured(self) -> bool:
         return self._control is not None and self._control.captured

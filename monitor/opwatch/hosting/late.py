@@ -10,8 +10,6 @@ from torch import Tensor
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
-from opwatch.scan.overwrite import overwriter
-from opwatch.scan.table import TensorTable
 from opwatch.steps.checks import Checks
 from opwatch.steps.machine import Decision, Outcome
 from opwatch.steps.step import Step, StepMachine, StepRecord
@@ -39,13 +37,12 @@ class LateDecisions:
         self._machine, self._optimizers, self._rollback = machine, optimizers, rollback
         self._resolved, self._warn = resolved, warn
         self._pending: _Pending | None = None
-        self._gradients = TensorTable(floats=False)
         self._overwrites_inputs = False  # so a rerun one step later would lack them
 
-    def undoer(
+    def restorer(
         self, record: StepRecord, control: UpdateControl, checks: Checks
     ) -> Callable[[Tensor], None] | None:
-        """What takes the step back on the device if a flag is set. None if that needs the host."""
+        """What puts the buffers back on the device if a flag is set. None if that needs the host."""
         is_early = self._machine.steps_ended < _STEPS_DECIDED_NOW
         if is_early or self._overwrites_inputs or control.needs_host or not checks.all_withhold:
             return None
@@ -57,18 +54,7 @@ class LateDecisions:
             return None
         if any(each.loss_scale is not None for each in record.passes):
             return None  # only a rerun tells an overflow, which keeps the buffers, from a fault
-        if (restore := self._rollback.device_restorer(control.device)) is None:
-            return None
-        gradients = list(control.gradients().values())
-        if any(each.is_sparse for each in gradients):
-            return None
-        clear = overwriter(self._gradients, gradients)
-
-        def undo(flag: Tensor) -> None:
-            restore(flag)
-            clear(flag)
-
-        return undo
+        return self._rollback.device_restorer(control.device)
 
     def put(self, step: Step, record: StepRecord, checks: Checks) -> None:
         self._pending = _Pending(step, record, checks)

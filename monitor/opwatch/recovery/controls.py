@@ -28,9 +28,16 @@ class UpdateControl:
     def parameters(self) -> list[Tensor]:
         raise NotImplementedError
 
+    def with_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters that have a gradient, and those gradients."""
+        weights = self.parameters()
+        gradients = [p.grad for p in weights]
+        present = [at for at, each in enumerate(gradients) if each is not None]
+        return [weights[at] for at in present], [gradients[at] for at in present]  # type: ignore[misc]
+
     def gradients(self) -> dict[int, Tensor]:
         """By the id of their parameter."""
-        return {id(p): p.grad for p in self.parameters() if p.grad is not None}
+        return {id(p): each for p, each in zip(*self.with_gradients(), strict=True)}
 
     @property
     def gradient_scale(self) -> Tensor | None:
@@ -84,13 +91,14 @@ class OptimizerUpdate(UpdateControl):
 
     def __init__(self, optimizer: Optimizer, refused: bool = False, captured: bool = False) -> None:
         self.optimizer, self._refused, self.captured = optimizer, refused, captured
+        self._weights = parameters_of(optimizer)
         self._undos: list[Callable[[], None]] = []
         self._gated = False
         found_inf = getattr(optimizer, "found_inf", None)  # GradScaler leaves it to a fused one
         self._found_inf = Readout.of(found_inf) if isinstance(found_inf, Tensor) else None
 
     def parameters(self) -> list[Tensor]:
-        return parameters_of(self.optimizer)
+        return self._weights
 
     @property
     def gradient_scale(self) -> Tensor | None:

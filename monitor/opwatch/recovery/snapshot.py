@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from opwatch import _torch
 from opwatch.discovery.index import Slot
 from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
-from opwatch.scan.overwrite import overwriter
+from opwatch.scan.overwrite import overwrite_if
 from opwatch.scan.table import TensorTable
 
 _form = attrgetter("shape", "dtype", "device")
@@ -30,51 +31,59 @@ class BufferSnapshot:
         self._copies: list[Tensor | None] = []
         self._signature: list[Any] = []
         self._groups: list[tuple[list[Tensor], list[int]]] = []
-        self._listed: list[Slot] | None = None  # the models' own list, while it stays the same
-        self._tensors: list[Any] = []
+        # What the last `take` found. All of it holds while the models' list and the marks do.
+        self._listed: list[Slot] | None = None
         self._plain: list[Tensor] = []
-        self._forms: list[Any] = []
-        self._table = TensorTable(floats=False)
+        self._marks: Any = None
+        self._pairs: list[tuple[list[Tensor], list[Tensor]]] = []  # copies, and their buffers
+        self._restorer: Callable[[Tensor], None] | None = None
 
     @torch.no_grad()
     def take(self) -> None:
         listed = self._models.buffer_slots()
-        if listed is not self._listed or list(map(_form, self._plain)) != self._forms:
-            self._listed, self._tensors = listed, [tensor for _, _, tensor in listed]
-            self._plain = list(filter(_is_plain, self._tensors))
-            self._forms = list(map(_form, self._plain))
-            signature = [_form(t) if _is_plain(t) else None for t in self._tensors]
-            if signature != self._signature:
-                self._allocate(signature)
+        if not self._is_unchanged(listed):
+            self._list(listed)
         self._slots, self._generation = listed.copy(), self._models.generation
         del self._copies[len(listed) :]
-        for copies, positions in self._groups:
-            _torch.copy_all(copies, [self._tensors[at] for at in positions])
+        for copies, buffers in self._pairs:
+            _torch.copy_all(copies, buffers)
         for at in range(len(listed)) if len(self._plain) < len(listed) else ():
             if self._signature[at] is None:
-                self._copies[at] = _clone(self._tensors[at])
+                self._copies[at] = _clone(listed[at][2])
 
     def restorer(self, device: torch.device) -> Callable[[Tensor], None] | None:
         """What restores the buffers if a flag on `device` is set, without the host.
 
         None if the step has replaced or resized one, or one is of a form that needs the host.
         """
-        slots, plain = self._models.buffer_slots(), self._plain
-        same = slots is self._listed or (
-            len(slots) == len(self._slots)
-            and all(a[2] is b[2] for a, b in zip(slots, self._slots, strict=True))
+        if not self._is_unchanged(self._models.buffer_slots()):
+            return None
+        if self._restorer is None:
+            copies = [copy for copy in self._copies if copy is not None]
+            fits = all(each.device == device and each.is_contiguous() for each in self._plain)
+            if fits and len(copies) == len(self._plain):
+                sources = list(map(Tensor.data_ptr, copies))
+                plan = TensorTable(floats=False).plan(self._plain, sources=sources)
+                self._restorer = partial(overwrite_if, targets=plan, sources=copies)
+        return self._restorer
+
+    def _is_unchanged(self, listed: list[Slot]) -> bool:
+        before = self._listed
+        same = listed is before or (
+            before is not None
+            and len(listed) == len(before)
+            and all(a[2] is b[2] for a, b in zip(listed, before, strict=True))
         )
-        if (
-            not same
-            or len(self._slots) > len(self._tensors)
-            or list(map(_form, plain)) != self._forms
-        ):
-            return None
-        copies = [copy for copy in self._copies if copy is not None]
-        fits = all(form[2] == device for form in self._forms) and len(copies) == len(plain)
-        if not (fits and all(map(Tensor.is_contiguous, plain))):
-            return None
-        return overwriter(self._table, plain, copies)
+        return same and _marks(self._plain) == self._marks
+
+    def _list(self, listed: list[Slot]) -> None:
+        tensors: list[Any] = [tensor for _, _, tensor in listed]
+        signature = [_form(t) if _is_plain(t) else None for t in tensors]
+        if signature != self._signature:
+            self._allocate(signature)
+        self._listed, self._plain, self._restorer = listed, list(filter(_is_plain, tensors)), None
+        self._marks = _marks(self._plain)
+        self._pairs = [(copies, [tensors[at] for at in own]) for copies, own in self._groups]
 
     def add(self, slot: Slot, copy: Tensor) -> None:
         """Add what has turned out to be a buffer, with the values that it had at `take`."""
@@ -117,6 +126,11 @@ class BufferSnapshot:
                 groups[kind[1:]][1].append(at)
             self._copies.append(copy)
         self._groups = list(groups.values())
+
+
+def _marks(tensors: list[Tensor]) -> Any:
+    """They change when a tensor is given other memory, through `.data` or by resizing."""
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.numel, tensors))
 
 
 def _is_plain(tensor: Tensor | None) -> bool:

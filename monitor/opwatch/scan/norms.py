@@ -10,19 +10,16 @@ from torch import Tensor
 
 from opwatch.gpu.readout import Readout
 from opwatch.scan.reference import squares_of
-from opwatch.scan.table import TensorTable, local_values
+from opwatch.scan.table import TablePlan
 
 
 class GradientNorms:
     """Of this rank's values, as the optimizer is about to get them. Making it never waits."""
 
-    def __init__(
-        self, parameters: list[Tensor], gradients: list[Tensor], table: TensorTable
-    ) -> None:
+    def __init__(self, parameters: list[Tensor], plan: TablePlan) -> None:
         #: Those that have a gradient.
         self.parameters = parameters
-        values = local_values(gradients)
-        plan = table.plan(values)
+        values = plan.values
         device = next((each.device for each in values if each.numel()), torch.device("cpu"))
         #: The sum of squares of each gradient, in float64 on their device.
         self.squares: Tensor

@@ -16,7 +16,7 @@ from opwatch.scan.alarm import Alarm
 from opwatch.scan.launcher import Collected, Request, ScanLauncher
 from opwatch.scan.layout import FORMATS
 from opwatch.scan.reference import tally_of
-from opwatch.scan.table import TensorTable, local_values
+from opwatch.scan.table import TensorTable
 from opwatch.scan.tally import FIRST_LOWEST, SLOT_WORDS, Tally
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -69,14 +69,14 @@ class Scanner:
 
     def watch(self, tensors: Sequence[Tensor], tolerated: Sequence[int], alarm: Alarm) -> None:
         """Only raise `alarm`, for any tensors. Each may hold the `Tally.kinds` in `tolerated`."""
-        tensors = local_values(tensors)
         if len(tensors) > _FEW:
-            plan = self._tables[alarm].plan(tensors, tolerated)
-            for rows in plan.on_gpus:
+            tensors, on_gpus, others = self._tables[alarm].plan(tensors, tolerated)
+            for rows in on_gpus:
                 rows.add_squares(None, alarm.address(rows.device))
-            others = plan.others
         else:
-            others = [at for at, each in enumerate(tensors) if self.readable(each) is not None]
+            readable = list(map(self.readable, tensors))
+            others = [at for at, each in enumerate(readable) if each is not None]
+            tensors = readable  # type: ignore[assignment]
         self._start(
             [(tensors[at], tolerated[at]) for at in others if tensors[at].is_cuda],
             0,

@@ -15,6 +15,7 @@ struct Row {
   u64 source;             // for `restore`: the address to copy from, or 0 for zeros
   u64 last_chunk;         // its chunks follow those of the row before
 };
+static_assert(sizeof(Row) == 7 * 8, "table.py lists these fields");
 
 struct Chunk {
   Row row;

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from ctypes import c_uint64, c_void_p, sizeof
+from contextlib import suppress
+from ctypes import c_uint64, c_void_p, memmove
 from importlib import resources
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from opwatch import _torch
@@ -19,13 +22,14 @@ from opwatch.scan.layout import FORMATS
 
 THREADS, CHUNK_BYTES = 256, 1 << 17
 _RESTORING_BLOCKS = 128
-_KEPT_PLANS = 4  # an allocator may take turns between a few sets of addresses
 _SQUARED = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _PLAIN = {Tensor, nn.Parameter}
-_FORM = Tensor.data_ptr, attrgetter("dtype"), Tensor.numel, Tensor.stride
+_FORM = attrgetter("dtype"), Tensor.stride, Tensor.get_device
+_BYTES, _IS_NESTED = attrgetter("nbytes"), attrgetter("is_nested")
+_NOTHING = torch.empty(0, device="cpu")
 
 _FIELDS = "address", "bytes", "format", "tolerated", "position", "source", "last_chunk"
-_Row = cuda_struct("Row", **dict.fromkeys(_FIELDS, c_uint64))
+_ROW = np.dtype([(name, np.uint64) for name in _FIELDS])
 _Squares = cuda_struct("", rows=c_void_p, count=c_uint64, sums=c_void_p, alarm=c_void_p)
 _Restore = cuda_struct("", rows=c_void_p, count=c_uint64, chunks=c_uint64, flag=c_void_p)
 _SOURCE = resources.files(__package__).joinpath("table.cu").read_text(encoding="utf-8")
@@ -52,68 +56,73 @@ class DeviceRows(NamedTuple):
 
 
 class TablePlan(NamedTuple):
+    #: For each tensor, the plain strided one of this rank's values, which may be empty.
+    values: Sequence[Tensor]
     on_gpus: list[DeviceRows]
     #: The positions of the tensors that have values but no row: not dense, say, or not on a GPU.
     others: list[int]
 
 
 class TensorTable:
-    """Holds no tensor. A table for `floats` leaves out tensors that cannot be non-finite."""
+    """Holds no tensor. A table for `floats` leaves out tensors that cannot be non-finite.
+
+    Weights and buffers stay where they are, so their rows stay on the GPU. Gradients move at every
+    step but keep their form, so only their addresses are written anew.
+    """
 
     def __init__(self, floats: bool = True) -> None:
         self._floats = floats
-        self._plans: list[tuple[Any, TablePlan]] = []
+        self._places: Any = None
+        self._forms: Any = None
+        self._rows: dict[int, NDArray[Any]] = {}  # by device, on the host
+        self._on_gpus: list[DeviceRows] = []
+        self._others: list[int] = []
 
     def plan(
         self, tensors: Sequence[Tensor], tolerated: Sequence[int] = (), sources: Sequence[int] = ()
     ) -> TablePlan:
-        """`tensors` come from `local_values`. `sources` are addresses to restore them from."""
-        key = [list(map(part, tensors)) for part in _FORM], list(tolerated), list(sources)
-        for known, plan in self._plans:
-            if known == key:
-                return plan
-        plan = self._build(tensors, tolerated, sources)
-        self._plans = [(key, plan), *self._plans[: _KEPT_PLANS - 1]]
-        return plan
+        """`sources` are the addresses to restore the tensors from."""
+        values, addresses = _located(tensors)
+        sizes, extras = list(map(_BYTES, values)), (list(tolerated), list(sources))
+        if (addresses, sizes, extras) != self._places:
+            forms = sizes, extras, [list(map(part, values)) for part in _FORM]
+            if forms != self._forms:
+                self._build(values, tolerated, sources)
+            self._places, self._forms = (addresses, sizes, extras), forms
+            every = np.array(addresses, dtype=np.uint64)
+            self._on_gpus = [_upload(device, rows, every) for device, rows in self._rows.items()]
+        return TablePlan(values, self._on_gpus, self._others)
 
     def _build(
         self, tensors: Sequence[Tensor], tolerated: Sequence[int], sources: Sequence[int]
-    ) -> TablePlan:
-        rows, others = defaultdict(list), []
+    ) -> None:
+        positions, self._others = defaultdict(list), []
         for at, tensor in enumerate(tensors):
-            if not tensor.numel() or (self._floats and tensor.dtype not in FORMATS):
-                continue
-            fits = tensor.dtype in _SQUARED or not self._floats
-            if not (fits and tensor.is_cuda and _is_dense(tensor)) or tensor.is_neg():
-                others.append(at)
-                continue
-            own = rows[tensor.get_device()]
-            chunks = (own[-1].last_chunk if own else 0) - (-tensor.nbytes // CHUNK_BYTES)
-            row = _Row(
-                address=tensor.data_ptr(), bytes=tensor.nbytes, position=at, last_chunk=chunks
-            )
-            row.format = FORMATS.get(tensor.dtype, 0)
-            row.tolerated, row.source = (
-                tolerated[at] if tolerated else 0,
-                sources[at] if sources else 0,
-            )
-            own.append(row)
-        return TablePlan([_upload(device, own) for device, own in rows.items()], others)
+            if tensor.numel() and (tensor.dtype in FORMATS or not self._floats):
+                fits = tensor.dtype in _SQUARED or not self._floats
+                has_row = fits and tensor.is_cuda and _is_dense(tensor) and not tensor.is_neg()
+                (positions[tensor.get_device()] if has_row else self._others).append(at)
+        self._rows = {}
+        for device, own in positions.items():
+            rows = self._rows[device] = np.zeros(len(own), _ROW)
+            rows["position"] = own
+            rows["bytes"] = [tensors[at].nbytes for at in own]
+            rows["format"] = [FORMATS.get(tensors[at].dtype, 0) for at in own]
+            rows["tolerated"] = [tolerated[at] for at in own] if tolerated else 0
+            rows["source"] = [sources[at] for at in own] if sources else 0
+            rows["last_chunk"] = np.cumsum((rows["bytes"] + (CHUNK_BYTES - 1)) // CHUNK_BYTES)
 
 
-_NOTHING = torch.empty(0, device="cpu")
-
-
-def local_values(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """For each, the plain strided tensor of this rank's values, which may be empty."""
-    try:
-        plain = _PLAIN.issuperset(map(type, tensors)) and all(map(Tensor.data_ptr, tensors))
-        if plain and not any(map(attrgetter("is_nested"), tensors)):
-            return tensors
-    except RuntimeError:  # some are sparse
-        pass
+def _located(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
+    """The plain tensors of this rank's values, and their addresses."""
+    with suppress(RuntimeError):  # a sparse or a lazy one has no address
+        if _PLAIN.issuperset(map(type, tensors)):
+            addresses = list(map(Tensor.data_ptr, tensors))
+            if all(addresses) and not any(map(_IS_NESTED, tensors)):
+                return tensors, addresses
     stored = map(_torch.stored_values, tensors)
-    return [_NOTHING if each is None or not each.data_ptr() else each for each in stored]
+    values = [_NOTHING if each is None or not each.data_ptr() else each for each in stored]
+    return values, list(map(Tensor.data_ptr, values))
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -125,11 +134,10 @@ def _is_dense(tensor: Tensor) -> bool:
     return True
 
 
-def _upload(device: int, rows: list[Any]) -> DeviceRows:
-    with _torch.no_dispatch(), _torch.outside_inference():
-        host = torch.empty(
-            len(rows) * sizeof(_Row), dtype=torch.uint8, device="cpu", pin_memory=True
-        )
-        (_Row * len(rows)).from_address(host.data_ptr())[:] = rows
+def _upload(device: int, rows: NDArray[Any], addresses: NDArray[np.uint64]) -> DeviceRows:
+    rows["address"] = addresses[rows["position"]]
+    with _torch.no_dispatch():
+        host = torch.empty(rows.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        memmove(host.data_ptr(), rows.ctypes.data, rows.nbytes)
         memory = host.to(torch.device("cuda", device), non_blocking=True)
-    return DeviceRows(device, memory, len(rows), rows[-1].last_chunk)
+    return DeviceRows(device, memory, len(rows), int(rows["last_chunk"][-1]))

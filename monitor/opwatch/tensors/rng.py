@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_MT19937_BYTES = 4 * 625  # its words, and its position among them
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class RandomState:
             torch.get_rng_state(),
             {index: generator.get_state() for index, generator in enumerate(gpus)},
             random.getstate(),
-            np.random.get_state(legacy=False),
+            _numpy.state(),
             tuple((generator, _state_of(generator)) for generator in own),
         )
 
@@ -45,6 +47,7 @@ class RandomState:
         ):
             np.random.set_bit_generator(getattr(np.random, name)())  # type: ignore[attr-defined]
         np.random.set_state(self.numpy)
+        _numpy.forget()
         for generator, own in self.own:
             _set_state(generator, own)
 
@@ -56,6 +59,30 @@ class RandomState:
             and _equal(self.numpy, other.numpy)
             and all(_equal(a, b) for (_, a), (_, b) in zip(self.own, other.own, strict=False))
         )
+
+
+class _GlobalNumPy:
+    """Asking for its state takes longer than all the others together, and most loops never draw."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, bytes, dict[str, Any]] | None = None
+
+    def forget(self) -> None:
+        self._last = None
+
+    def state(self) -> dict[str, Any]:
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(source) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        memory = ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES)
+        last = self._last
+        # Drawing a normal that was kept back changes nothing in that memory.
+        if last is None or last[0] is not source or last[1] != memory or last[2]["has_gauss"]:
+            last = self._last = source, memory, np.random.get_state(legacy=False)
+        return last[2]
+
+
+_numpy = _GlobalNumPy()
 
 
 def is_generator(value: object) -> bool:
