@@ -108,7 +108,6 @@ class Runtime:
             self._new_listeners,
         )
         self._budget, self._summary = budget, StepSummary()
-        self._summary = StepSummary()
         self._timing: dict[str, Any] = {}  # of the last step, until its event is logged
         self._listening: list[Listener] = []
         self._warned: set[str] = set()

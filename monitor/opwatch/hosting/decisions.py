@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from opwatch.distributed.agreement import Agreement
 from opwatch.errors import OpwatchError

@@ -42,7 +42,7 @@ class LateDecisions:
     def restorer(
         self, record: StepRecord, control: UpdateControl, checks: Checks
     ) -> Callable[[Tensor], None] | None:
-        """What puts the buffers back on the device if a flag is set. None if that needs the host."""
+        """What puts the buffers back on the device if a flag is set; None if the host must."""
         is_early = self._machine.steps_ended < _STEPS_DECIDED_NOW
         if is_early or self._overwrites_inputs or control.needs_host or not checks.all_withhold:
             return None
