@@ -37,7 +37,7 @@ class FrozenWatch:
 
     def newly_written(self) -> list[tuple[Slot, Tensor | None]]:
         """Tells the models of each, and returns it with its earlier values if those were copied."""
-        found = []
+        found: list[tuple[Slot, Tensor | None]] = []
         for module, name, tensor, mark, copy in self._before:
             table = _torch.own_parameters(module)
             changed = table.get(name) is not tensor or _mark(tensor) != mark

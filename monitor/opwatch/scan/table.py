@@ -96,7 +96,8 @@ class TensorTable:
     def _build(
         self, tensors: Sequence[Tensor], tolerated: Sequence[int], sources: Sequence[int]
     ) -> None:
-        positions, self._others = defaultdict(list), []
+        positions: dict[int, list[int]] = defaultdict(list)
+        self._others: list[int] = []
         for at, tensor in enumerate(tensors):
             if tensor.numel() and (tensor.dtype in FORMATS or not self._floats):
                 fits = tensor.dtype in _SQUARED or not self._floats
