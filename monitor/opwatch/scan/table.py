@@ -97,7 +97,7 @@ class TensorTable:
         self, tensors: Sequence[Tensor], tolerated: Sequence[int], sources: Sequence[int]
     ) -> None:
         positions: dict[int, list[int]] = defaultdict(list)
-        self._others: list[int] = []
+        self._others = []
         for at, tensor in enumerate(tensors):
             if tensor.numel() and (tensor.dtype in FORMATS or not self._floats):
                 fits = tensor.dtype in _SQUARED or not self._floats
