@@ -123,7 +123,8 @@ def as_outside_modes(func: Any, reached_through: str | None) -> Callable[..., An
         return func  # type: ignore[no-any-return]
     entry = entry_of(func)
     has_rule = _C._dispatch_has_kernel_for_dispatch_key
-    keys = ("AutocastCPU", "AutocastCUDA") if reached_through else ()
+    is_dispatched = reached_through and _C._dispatch_has_kernel(reached_through)  # unlike `prim`'s
+    keys = ("AutocastCPU", "AutocastCUDA") if is_dispatched else ()
     unruled = [key for key in keys if not has_rule(reached_through, key)]
     autocast = _key_set(*unruled) if unruled else None
 

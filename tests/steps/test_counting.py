@@ -308,3 +308,27 @@ def test_an_optimizer_in_backward_beside_an_ordinary_one():
         for x in data(monitor, 4, True):
             learn(model, ordinary, x)
     assert len(steps(monitor)) == 4
+
+
+def test_the_loop_may_catch_a_loaders_error_and_go_on():
+    class Broken(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            if index == 2:
+                raise OSError("truncated image")
+            return torch.full((4,), float(index))
+
+    model, seen = nn.Linear(4, 1), []
+    optimizer = sgd(model)
+    with checked(model, optimizer) as monitor:
+        batches = monitor.batches(torch.utils.data.DataLoader(Broken()))
+        for _ in range(5):
+            with contextlib.suppress(OSError):
+                x = next(batches)
+                model(x).mean().backward()
+                optimizer.step()
+                seen.append(x[0, 0].item())
+    assert seen == [0, 1, 3, 4]
+    assert len(steps(monitor)) == 4

@@ -13,6 +13,14 @@ from opwatch.batches.draws import RecentDraws
 from opwatch.batches.stream import FetchedBatch, Stream
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.protocol import Core
+from opwatch.errors import OpwatchError
+
+
+class _Failure:
+    """An error on its way to the loop, which may catch it and ask for the next batch."""
+
+    def __init__(self, error: Exception) -> None:
+        self.errors = [error]  # taken out, or the traceback would hold itself
 
 
 class Batches:
@@ -28,7 +36,9 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        return next(self._running)
+        if type(item := next(self._running)) is _Failure:
+            raise item.errors.pop()
+        return item
 
     def __len__(self) -> int:
         if self._feed.reshapes:
@@ -101,20 +111,31 @@ class Feed:
 
     def _as_batches(self, source: Iterator[Any], training: bool | None) -> Iterator[Batch]:
         bus, end, draws = self._core.bus, object(), RecentDraws()
-        while True:
+
+        def fetch() -> Batch | None:
             is_ours = bus.calls.thread.suspended and bus.calls.on_training_thread()
             with bus.suspended.waiting() if is_ours else nullcontext(), draws.listening():
                 data = next(source, end)
             if data is end:
-                return
+                return None
             batch = Batch(data, self._core.layout)
             batch.training, batch.origin = training, draws.origin_of(data)
-            yield batch
+            return batch
+
+        return iter(fetch, None)  # unlike a generator, it outlives an error
 
     def _hand_over(self, chain: list[Iterator[Batch]], stream: Stream) -> Generator[Any]:
         try:
-            while (fetched := self._next(chain[-1], stream)) is not None:
-                yield fetched.batch.data
+            while True:
+                try:
+                    if (fetched := self._next(chain[-1], stream)) is None:
+                        return
+                    item = fetched.batch.data
+                except OpwatchError:
+                    raise
+                except Exception as error:
+                    item = _Failure(error)
+                yield item
         finally:
             stream.closed = True
             with self._out_of_sight():
