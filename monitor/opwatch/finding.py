@@ -103,7 +103,7 @@ def sample_lines(finding: Mapping[str, Any], most: int) -> dict[str, str]:
     """A finding's samples in words, by the label of each line. `most` limits each list."""
     names = [str(sample) for sample in finding["samples"] or ()]
     for at, content in enumerate((finding["contents"] or [])[: min(len(names), 3)]):
-        names[at] += f" {shorten(content, 60)!r}"
+        names[at] += "" if content is None else f" {shorten(content, 60)!r}"
     parts = [_listed(names, most)] if names else []
     if by_row := finding.get("named_by") == "row":
         which = {None: "the step's batches", 0: "the batch"}

@@ -196,7 +196,7 @@ class Runtime:
     def hand_over(self, batch: Batch) -> None:
         self.host.call("on_hand_over", batch)
         if self.bus.calls.on_training_thread() and not self.machine.busy:
-            self.tape.batch_came()
+            self.tape.batch_came(batch)
 
     def expect_hidden_forward(self) -> None:
         if self.rewinds and self.machine.state is State.IDLE and not self.machine.steps_ended:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from opwatch import _torch
+from opwatch.batches.batch import Batch
 from opwatch.bus.calls import Arguments, Calls
 from opwatch.bus.source import find_site
 from opwatch.steps.passes import Pass
@@ -81,7 +82,10 @@ class Tape(TorchFunctionMode):
             return
         self._stretch, self._calls_left = stretch, stretch.value
 
-    def batch_came(self) -> None:
+    def batch_came(self, batch: Batch) -> None:
+        if self._made:  # Its tensors are inputs, even if the loop was seen to make them.
+            for tensor in batch.fields.values():
+                self._made.pop(id(tensor), None)
         self._had_batch, self._has_new_batch = True, not self._current().call_count
         self.begin_pass()
 
