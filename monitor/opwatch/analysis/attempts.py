@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from opwatch.analysis.database import Row
-from opwatch.analysis.event_files import Damage, EventFiles, merged
+from opwatch.analysis.event_files import Corruption, EventFiles, merged
 from opwatch.events.folder import Seat, events_path
 
 
@@ -41,7 +41,7 @@ class Attempt:
 class Census:
     attempts: dict[int, Attempt]  # in order
     strays: list[tuple[int, int]]  # the attempts and ranks that only damaged lines speak of
-    damage: list[Damage]
+    damage: list[Corruption]
 
 
 def take_census(events: EventFiles, seats: list[Seat]) -> Census:

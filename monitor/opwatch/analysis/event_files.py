@@ -32,7 +32,7 @@ class Replaced(OpwatchError):
 
 
 @dataclass
-class Damage:
+class Corruption:
     file: str
     count: int = 0
     first_lines: list[int] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Damage:
 
 @dataclass
 class EventFile:
-    damage: Damage
+    damage: Corruption
     offset: int = 0
     mark: bytes = b""  # the bytes before `offset`
     lines: int = 0
@@ -71,7 +71,7 @@ class EventFiles:
         """
         blocks = []
         for path in sorted({*self._run_dir.glob(EVENT_FILES), *self.files}):
-            known = self.files.setdefault(path, EventFile(Damage(path.name)))
+            known = self.files.setdefault(path, EventFile(Corruption(path.name)))
             blocks += [Block(path, *span) for span in pairwise(_bounds(path, known, whole_lines))]
         changed_from = math.inf
         pool = ThreadPoolExecutor(THREADS)

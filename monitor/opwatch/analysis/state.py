@@ -11,14 +11,14 @@ INTERRUPTED = "starts_with(data->>'error', 'KeyboardInterrupt')"
 
 
 @dataclass(frozen=True)
-class State:
+class RunState:
     status: Literal["finished", "failed", "interrupted", "unfinished"]
     error: str | None
     alive: bool | None  # whether a rank that has not ended still runs; None if that cannot be seen
     killed_ranks: list[int]
 
 
-def state_of(folder: Folder) -> State:
+def state_of(folder: Folder) -> RunState:
     ends = folder.database.rows(
         f"""SELECT rank, data->>'error' AS error, {INTERRUPTED} AS interrupted FROM log
         WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY timestamp""",
@@ -32,5 +32,5 @@ def state_of(folder: Folder) -> State:
     if failed := next((end for end in ends if end["error"]), None):
         status: Literal["interrupted", "failed"]
         status = "interrupted" if failed["interrupted"] else "failed"
-        return State(status, failed["error"], alive, killed)
-    return State("unfinished" if others else "finished", None, alive, killed)
+        return RunState(status, failed["error"], alive, killed)
+    return RunState("unfinished" if others else "finished", None, alive, killed)

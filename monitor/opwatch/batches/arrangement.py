@@ -15,7 +15,7 @@ from opwatch import _torch
 from opwatch.batches.axes import Axes, Fit, axes_of
 from opwatch.batches.batch import Batch
 from opwatch.batches.evidence import is_plain, on_host, shrunk
-from opwatch.batches.inputs import ModelCall, Placement, in_field, shown_by_values
+from opwatch.batches.inputs import CallInputs, Placement, in_field, shown_by_values
 from opwatch.batches.samples import PACKING_KEYS, BatchRows, Held, Sample
 from opwatch.tensors.tree import tensors_in
 
@@ -29,12 +29,12 @@ class Evidence:
     """What a pass keeps so that its samples can be named. Keeping it never waits for a GPU."""
 
     def __init__(self) -> None:
-        self.calls: list[ModelCall] = []
+        self.calls: list[CallInputs] = []
         self._fields: dict[str, Held] | None = None
         self._counts = Counter[bool]()
         self._shapes: set[tuple[object, ...]] = set()
 
-    def add_call(self, module: nn.Module | None, arguments: Any) -> ModelCall | None:
+    def add_call(self, module: nn.Module | None, arguments: Any) -> CallInputs | None:
         builds_graph = _torch.builds_graph()
         self._counts[builds_graph] += 1
         keeps_values = self._counts[builds_graph] <= _MAX_CALLS_WITH_VALUES
@@ -48,7 +48,7 @@ class Evidence:
                 inputs[key if name in inputs else name] = _held(tensor, is_data)
         if not inputs:
             return None
-        call = ModelCall(inputs, builds_graph, None if module is None else weakref.ref(module))
+        call = CallInputs(inputs, builds_graph, None if module is None else weakref.ref(module))
         shape = builds_graph, call.first.shape[:1], call.first.shape[1:2] == (1,)
         if keeps_values or shape not in self._shapes:
             self.calls.append(call)
@@ -135,7 +135,7 @@ class Arrangement:
             found.append((True, Placement(0, range(size))))  # such as a value for each graph
         return found
 
-    def _assumed(self, call: ModelCall, earlier: list[tuple[bool, Placement]]) -> Placement:
+    def _assumed(self, call: CallInputs, earlier: list[tuple[bool, Placement]]) -> Placement:
         """For an input that is computed from the batch, which seldom changes the rows' order."""
         first, rows = call.first, self._rows
         count = first.shape[0]

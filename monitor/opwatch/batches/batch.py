@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opwatch.batches import graphs, nesting, values
-from opwatch.batches.draws import Origin
+from opwatch.batches.draws import Provenance
 from opwatch.batches.ragged import RaggedKeys, RaggedLevels, join_offsets, take_offsets
 from opwatch.batches.rows import Rows, own_rows
 from opwatch.errors import OpwatchError
@@ -57,7 +57,7 @@ class Batch:
         self.weight = 1.0  # what turns the mean loss of these samples into the mean of all ranks'
         self.ends_window = True  # no later batch is weighted for the same update
         self.training: bool | None = None  # the argument of `monitor.batches()`
-        self.origin = Origin()  # which a batch of other data does not inherit
+        self.origin = Provenance()  # which a batch of other data does not inherit
         self._anonymous = False
 
     @classmethod
@@ -104,7 +104,7 @@ class Batch:
         batch = copy.copy(self)
         batch._anonymous = True
         batch.ids = batch.contents = None
-        batch.origin = Origin()
+        batch.origin = Provenance()
         return batch
 
     def check(self) -> int:

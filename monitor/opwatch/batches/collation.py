@@ -71,7 +71,7 @@ def _probe_in_worker(draw: Draw, fields: Leaves) -> Collation | None:
         [found] = DataLoader(
             source,
             batch_sampler=[keys],
-            collate_fn=Probe(setup.collate, fields),
+            collate_fn=CollatorTrial(setup.collate, fields),
             num_workers=1,
             timeout=_TIMEOUT_S,
             worker_init_fn=setup.worker_init,
@@ -83,7 +83,7 @@ def _probe_in_worker(draw: Draw, fields: Leaves) -> Collation | None:
 
 
 @dataclass
-class Probe:
+class CollatorTrial:
     """Stands in for a collator, and tries it on the samples to see where it puts them."""
 
     collate: Callable[[Any], Any]

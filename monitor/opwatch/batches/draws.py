@@ -42,7 +42,7 @@ class Draw:
 
 
 @dataclass
-class Origin:
+class Provenance:
     """What is known of a batch besides its data."""
 
     #: The draw that it came of is among these, if it came of any. One alone may be `certain`.
@@ -95,7 +95,7 @@ class RecentDraws:
     def add(self, draw: Draw, data: Any) -> None:
         self._draws.append((draw, data))
 
-    def origin_of(self, data: Any) -> Origin:
+    def origin_of(self, data: Any) -> Provenance:
         """Never reads a tensor's values."""
         found = [at for at, (_, made) in enumerate(self._draws) if made is data][-1:]
         if self._draws and not found:
@@ -106,12 +106,12 @@ class RecentDraws:
                 equal = (at for at, (_, made) in enumerate(self._draws) if _equal(made, data))
                 found = list(equal)[:1]
             if len(found) > 1:  # as from `zip`, whose rows have no one index
-                return Origin()
+                return Provenance()
         if not found:
-            return Origin([draw for draw, _ in self._draws])
+            return Provenance([draw for draw, _ in self._draws])
         for _ in range(found[0]):
             self._draws.popleft()
-        return Origin([self._draws.popleft()[0]], certain=True)
+        return Provenance([self._draws.popleft()[0]], certain=True)
 
 
 def _equal(made: Any, data: Any) -> bool:

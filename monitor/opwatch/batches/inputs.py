@@ -18,7 +18,7 @@ _FEWEST_RANKED = 16  # values; fewer may have the same ranks by chance
 
 
 @dataclass
-class ModelCall:
+class CallInputs:
     #: By the last part of their keys, in the order of the arguments.
     inputs: dict[str, Held]
     builds_graph: bool
@@ -62,7 +62,7 @@ def in_field(batch: BatchRows, key: str, sequence_first: bool) -> Placement | No
     return None if axis is None else Placement.of(held, axis, range(batch.size), 0)
 
 
-def shown_by_values(batch: BatchRows, call: ModelCall, sequence_first: bool) -> list[Placement]:
+def shown_by_values(batch: BatchRows, call: CallInputs, sequence_first: bool) -> list[Placement]:
     """One for each input in which the batch's values are found."""
     found: list[Placement] = []
     main: Placement | None = None
@@ -128,7 +128,7 @@ def _matches(given: Tensor, original: Tensor) -> Iterator[tuple[list[list[int]],
         yield [[at // original.shape[1] for at in each] for each in tokens], None
 
 
-def _by_prompt(batch: BatchRows, call: ModelCall) -> Iterator[Placement]:
+def _by_prompt(batch: BatchRows, call: CallInputs) -> Iterator[Placement]:
     """A trainer that generates has tokenized the batch itself, and may have shuffled it."""
     decode, held = batch.origin.decode, call.inputs.get("input_ids")
     if not (decode and batch.origin.prompts and held) or held.values is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opwatch.batches.batch import Batch
 from opwatch.batches.collation import Collation, collation_of
-from opwatch.batches.draws import Origin
+from opwatch.batches.draws import Provenance
 
 _CUMULATIVE = ("cu_seq_lens_q", "cu_seqlens_q", "cu_seq_lens", "cu_seqlens")
 #: The fields, or the arguments of a model, that say where packed documents begin.
@@ -52,7 +52,7 @@ class BatchRows:
 
     def __init__(self, batch: Batch | None, fields: Mapping[str, Held], size: int) -> None:
         """`fields` are on the host, and `size` is taken for the rows unless there is evidence."""
-        self.fields, self.origin = fields, Origin() if batch is None else batch.origin
+        self.fields, self.origin = fields, Provenance() if batch is None else batch.origin
         tensors = {key: each.values for key, each in fields.items() if each.values is not None}
         self._ids, self._contents = (None, None) if batch is None else (batch.ids, batch.contents)
         whole = {key: each for key, each in tensors.items() if each.shape == fields[key].shape}

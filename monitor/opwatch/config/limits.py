@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from opwatch.config.mistakes import Mistakes, Place
+from opwatch.config.mistakes import KeyPlace, Mistakes
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -30,7 +30,9 @@ class _Extent:
     text: int = 0  # characters
 
 
-def check_limits(events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes) -> None:
+def check_limits(
+    events: Iterator[Any], locate: Callable[[int], KeyPlace], mistakes: Mistakes
+) -> None:
     """A pass of its own, which builds nothing and so refuses quickly."""
     nodes = text = 0
     entered: list[_Extent] = []  # the collections that are being read

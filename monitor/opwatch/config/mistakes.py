@@ -14,7 +14,7 @@ Keys = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class KeyPlace:
     """Where something was written: a line of a file, or a `--set`, which has no line."""
 
     source: str
@@ -29,7 +29,7 @@ class Mistakes:
     def __init__(self) -> None:
         self._found: list[tuple[float, str]] = []
 
-    def add(self, place: Place | None, keys: Keys, problem: str) -> None:
+    def add(self, place: KeyPlace | None, keys: Keys, problem: str) -> None:
         path = shorten(inline(".".join(map(str, keys))))
         message = ": ".join(
             filter(None, (inline(str(place or "")), path, problem.replace("\n", "\n  ")))
@@ -40,7 +40,7 @@ class Mistakes:
         if len(self._found) > MAX_SHOWN:
             self._raise()
 
-    def stop(self, place: Place | None, problem: str) -> NoReturn:
+    def stop(self, place: KeyPlace | None, problem: str) -> NoReturn:
         """A mistake after which nothing more can be read."""
         self.add(place, (), problem)
         self._raise()

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from opwatch.config.limits import MAX_BYTES, MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_LONG, TOO_MANY
-from opwatch.config.mistakes import Mistakes, Place
+from opwatch.config.mistakes import KeyPlace, Mistakes
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
     value: Any  # a dict of nodes, a list of nodes, or a leaf
-    place: Place | None = None
+    place: KeyPlace | None = None
     text: str | None = None  # a leaf as it was typed, since `1.10` may turn out to be a name
-    key_place: Place | None = None
+    key_place: KeyPlace | None = None
 
 
 def from_python(config: Mapping[str, Any], mistakes: Mistakes) -> Node:

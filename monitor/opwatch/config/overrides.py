@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opwatch.config.limits import MAX_DEPTH, TOO_DEEP
-from opwatch.config.mistakes import Mistakes, Place
+from opwatch.config.mistakes import KeyPlace, Mistakes
 from opwatch.config.nodes import Node
 from opwatch.config.reader import read_yaml
 from opwatch.text import shorten
@@ -13,7 +13,7 @@ from opwatch.text import shorten
 
 def apply_override(root: Node, override: str, mistakes: Mistakes) -> Node:
     """A new tree, since an alias may share the old one's nodes with another key."""
-    place = Place(f"--set {shorten(override)}")
+    place = KeyPlace(f"--set {shorten(override)}")
     path, equals, text = override.partition("=")
     parts = path.strip().split(".")
     if not equals or not all(parts):

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from opwatch.config.limits import MAX_BYTES, QUOTE_GLOBS, TOO_DEEP, check_limits
-from opwatch.config.mistakes import Keys, Mistakes, Place
+from opwatch.config.mistakes import KeyPlace, Keys, Mistakes
 from opwatch.config.nodes import Node
 
 _SafeLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -43,23 +43,25 @@ def read_file(path: Path, mistakes: Mistakes) -> Node:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        mistakes.stop(Place(name), f"cannot read the config: {getattr(error, 'strerror', error)}")
+        mistakes.stop(
+            KeyPlace(name), f"cannot read the config: {getattr(error, 'strerror', error)}"
+        )
     if len(data) > MAX_BYTES:
-        mistakes.stop(Place(name), "the config is larger than 1 MiB")
+        mistakes.stop(KeyPlace(name), "the config is larger than 1 MiB")
     try:
         lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start)
-        place = Place(name, line + 1, repr(error.object.split(b"\n")[line])[2:-1])
+        place = KeyPlace(name, line + 1, repr(error.object.split(b"\n")[line])[2:-1])
         mistakes.stop(place, f"{error.reason}; {_SAVE_AS}")
 
-    def locate(line: int) -> Place:
-        return Place(name, line + 1, lines[line] if line < len(lines) else "")
+    def locate(line: int) -> KeyPlace:
+        return KeyPlace(name, line + 1, lines[line] if line < len(lines) else "")
 
     return read_yaml(data, locate, mistakes)
 
 
-def read_yaml(data: bytes, locate: Callable[[int], Place], mistakes: Mistakes) -> Node:
+def read_yaml(data: bytes, locate: Callable[[int], KeyPlace], mistakes: Mistakes) -> Node:
     """`locate` turns a line number, from 0, into a place."""
     try:
         check_limits(_events(data), locate, mistakes)
@@ -76,8 +78,8 @@ def _events(data: bytes) -> Iterator[Any]:
 
 
 def _explain_syntax(
-    error: yaml.MarkedYAMLError, locate: Callable[[int], Place]
-) -> tuple[Place, str]:
+    error: yaml.MarkedYAMLError, locate: Callable[[int], KeyPlace]
+) -> tuple[KeyPlace, str]:
     place = locate(error.problem_mark.line if error.problem_mark else 0)
     problem = f"not valid YAML: {error.problem}"
     if "nesting depth" in problem:  # the parser looks ahead, and met a limit of its own
@@ -107,7 +109,7 @@ def _explain_syntax(
 
 class _Builder:
     def __init__(
-        self, events: Iterator[Any], locate: Callable[[int], Place], mistakes: Mistakes
+        self, events: Iterator[Any], locate: Callable[[int], KeyPlace], mistakes: Mistakes
     ) -> None:
         self._events, self._locate, self._mistakes = events, locate, mistakes
         self._anchors: dict[str | None, Node] = {}
@@ -141,7 +143,7 @@ class _Builder:
             items.append(self._node(event, (*keys, len(items))))
         return Node(items, place)
 
-    def _scalar(self, event: Any, place: Place, keys: Keys) -> Node:
+    def _scalar(self, event: Any, place: KeyPlace, keys: Keys) -> Node:
         text = event.value
         if event.tag in ("!", f"{_TAG}str") or (event.tag is None and event.style):
             return Node(text, place, text)
@@ -158,7 +160,7 @@ class _Builder:
             self._mistakes.stop(place, 'YAML does not know curly quotes; type straight ones (")')
         return Node(text, place, text)
 
-    def _refuse_tag(self, tag: str, place: Place, keys: Keys) -> None:
+    def _refuse_tag(self, tag: str, place: KeyPlace, keys: Keys) -> None:
         problem = f"the YAML tag {tag.replace(_TAG, '!!')} is not allowed here"
         self._mistakes.add(place, keys, f"{problem}; a value that starts with ! needs quotes")
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from opwatch import _torch, patching
-from opwatch.batches.collation import Probe, keeps_order
+from opwatch.batches.collation import CollatorTrial, keeps_order
 from opwatch.batches.draws import Draw, RecentDraws, plain_tensors
 from opwatch.tensors.containers import is_array
 
@@ -37,7 +37,7 @@ def note_draws() -> patching.Undo:
         setup = _torch.loader_setup(iterator)
         listeners = [e for e in RecentDraws.listeners() if setup and e.wants(setup.dataset)]
         before, kept = _torch.open_tasks(iterator), list[list[Any]]()
-        if setup is None or not listeners or isinstance(setup.collate, Probe):
+        if setup is None or not listeners or isinstance(setup.collate, CollatorTrial):
             data, listeners = original(iterator), []
         elif setup.has_workers or not setup.collates or keeps_order(setup.collate):
             data = original(iterator)

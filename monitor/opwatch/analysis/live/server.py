@@ -14,7 +14,7 @@ from opwatch.analysis.folder import Folder
 from opwatch.analysis.live.follower import Follower
 from opwatch.analysis.report import page, verdict
 from opwatch.analysis.report.charts import Charts
-from opwatch.analysis.state import State, state_of
+from opwatch.analysis.state import RunState, state_of
 from opwatch.analysis.wording import one_line
 from opwatch.errors import OpwatchError
 
@@ -36,7 +36,7 @@ class LivePage:
         self.name = path
         self._follower = Follower(path, page.UNNEEDED)
         self._lock = threading.Lock()
-        self._drawn: tuple[Folder, Charts, State] | None = None
+        self._drawn: tuple[Folder, Charts, RunState] | None = None
         self._content = "", ""
 
     def current(self) -> tuple[str, str]:

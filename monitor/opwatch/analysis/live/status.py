@@ -9,7 +9,7 @@ from statistics import median
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.state import State
+from opwatch.analysis.state import RunState
 from opwatch.analysis.wording import duration, number, one_line, ranges
 
 RECENT = 100  # steps
@@ -41,12 +41,12 @@ class Status:
         )
         self._seconds = median([step["seconds"] or 0 for step in self._steps] or [0])
 
-    def is_over(self, state: State) -> bool:
+    def is_over(self, state: RunState) -> bool:
         if state.alive is None:
             return state.status != "unfinished" or self._silence() > DEAD_S
         return not state.alive
 
-    def lines(self, state: State) -> list[str]:
+    def lines(self, state: RunState) -> list[str]:
         rows = {"step": self._progress(), "loss": self._loss(), "time": self._time()}
         rows |= {"slowest": self._slowest(), "error": state.error}
         if state.alive and state.killed_ranks:
@@ -58,7 +58,7 @@ class Status:
         now = datetime.now(UTC).replace(tzinfo=None)
         return max((now - self._attempt.last_event).total_seconds(), 0)
 
-    def _headline(self, state: State) -> str:
+    def _headline(self, state: RunState) -> str:
         if state.status != "unfinished":
             ended = "was interrupted" if state.status == "interrupted" else f"has {state.status}"
             return ended + ", but some ranks still run" * bool(state.alive)
