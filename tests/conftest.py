@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 
 import pytest
@@ -18,6 +19,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def earlier_objects_frozen():
+    """Else each collection, and each monitor's search for models, walks a million imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
