@@ -125,6 +125,7 @@ class Rollback:
 
         Those may have picked the next batch, and must not be drawn twice.
         """
+        calls = [call for call in calls if not call.is_nested]
         if not (self.taken and calls) or skips_before >= SKIPS_THAT_REWIND_RANDOM:
             return
         own = [generator for generator, _ in calls[-1].random_before.own]

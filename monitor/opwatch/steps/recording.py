@@ -107,6 +107,8 @@ class RootCall(Entry):
         self.random_after: RandomState | None = None
         #: For an evaluation, its own pass. It is recorded with the training around it.
         self.evaluation: Any = None
+        #: Made inside a call of a `function`, which stands for it.
+        self.is_nested = False
 
     @property
     def arguments(self) -> Arguments | None:

@@ -186,7 +186,7 @@ class Tape(TorchFunctionMode):
         site = find_site(sys._getframe(1), None) if again is None else None
         source_of = partial(self._source_of, keep=True)
         call = RootCall(module, arguments, source_of, site, self._calls.models.generators(), again)
-        call.evaluation = evaluation
+        call.evaluation, call.is_nested = evaluation, self._whole is not None
         if not call.grad_enabled:
             self._limit_calls_without_graph(recording_pass)
         if evaluation is None and len(recording.calls) < MAX_CALLS:
