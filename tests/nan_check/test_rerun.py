@@ -367,3 +367,21 @@ def overflow_sharded_state(rank, world):
 
 def test_the_state_inside_a_wrapped_optimizer_is_checked():
     assert run_ranks(2, overflow_sharded_state) == [["state:weight.exp_avg_sq"]] * 2
+
+
+def clip_what_another_rank_spoiled(rank, world):
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(Regressor.Squash(), nn.Linear(4, 1)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with checked(model, optimizer, mode="replay", action="skip") as monitor:
+        for batch in monitor.batches(poisoned_batches("cpu", 2 if rank else -1)):
+            optimizer.zero_grad()
+            model(batch["x"]).mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    return [(each["rank"], each["op"]) for each in logged(monitor)]
+
+
+def test_clipping_is_not_blamed_for_another_ranks_gradients():
+    assert {each for found in run_ranks(2, clip_what_another_rank_spoiled) for each in found} == {
+        (1, "aten.log")
+    }

@@ -38,6 +38,8 @@ class Playback:
         self.stale: Collection[int] = ()
         #: Some gradient stopped at a tensor whose graph was not recorded.
         self.was_cut = False
+        #: The loop's own results may now hold other ranks' gradients, so none of them is used.
+        self.is_after_backward = False
         self._bus, self._weights, self._wanted = bus, weights, wanted
         self._results: dict[Entry, dict[str, Tensor]] = {}
         self._leaves: dict[int, Tensor] = {}
@@ -124,7 +126,7 @@ class Playback:
 
     def _tensor(self, source: Source) -> Tensor | None:
         again = None if source.entry is None else self.result(source.entry, source.key)
-        kept = source.intact
+        kept = None if self.is_after_backward and source.entry else source.intact
         # Something that was not recorded, such as NumPy or a collective, may have changed it.
         if again is not None and (kept is None or _is_close(again, kept)):
             return again

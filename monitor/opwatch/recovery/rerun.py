@@ -181,6 +181,7 @@ class Rerunner:
         from_zero: bool = False,
     ) -> None:
         outputs: list[Tensor] = []
+        playback.is_after_backward = not of_pass.recording.calls and not backward
         with self._as_at_its_start(of_pass):
             for entry in (each for each in of_pass.recording.entries if not each.failed):
                 if not isinstance(entry, BackwardCall):
