@@ -189,7 +189,9 @@ class Rerunner:
                     if backward and isinstance(entry, RootCall):
                         outputs += _to_differentiate(result)
                 elif backward:
-                    losses = playback.backward(entry, from_zero)
+                    # A loss made of scaled gradients, such as a penalty, overflows with the scale.
+                    is_scaled = from_zero and of_pass.loss_follows_scale
+                    losses = None if is_scaled else playback.backward(entry, from_zero)
                     if losses is None:
                         rerun.complete, losses = False, [t.detach() for t in outputs if not t.dim()]
                         torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))
