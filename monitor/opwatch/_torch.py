@@ -149,9 +149,13 @@ transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
 def add_function_mode(mode: Any) -> None:
-    """Put `mode` beneath the script's own, but above a default device's, which must be lowest."""
+    """Put `mode` beneath the script's own, but above that of `set_default_device`.
+
+    That one must be lowest. The one of `with torch.device(...)`, which has no `old_device`, is
+    pushed and popped like any other.
+    """
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
-    modes.insert(bool(modes) and type(modes[0]).__name__ == "DeviceContext", mode)
+    modes.insert(bool(modes) and hasattr(modes[0], "old_device"), mode)
     for each in modes:
         _C._push_on_torch_function_stack(each)
 
@@ -431,17 +435,28 @@ def is_inside_compiled() -> bool:
     return any(is_compile_wrapper(frame) for frame, _ in traceback.walk_stack(None))
 
 
-def before_compiled(notify: Callable[[], None]) -> tuple[Any, str, Any]:
-    """What to replace, and with what, to have `notify` called before any compiled function."""
+def before_compiled(notify: Callable[[], None]) -> list[tuple[Any, str, Any]]:
+    """What to replace, and with what, to have `notify` called before a compiled function runs.
+
+    Also before TorchScript traces a module, even through a name imported before our patches.
+    """
     frames: Any = sys.modules["torch._dynamo.eval_frame"]
-    original = frames._callback_from_stance
+    tracing: Any = sys.modules["torch.jit._trace"]
+    from_stance, make = frames._callback_from_stance, tracing.make_module
 
     def callback_from_stance(callback: Any) -> Any:
         if callback is not None:  # else the function is one that is never compiled
             notify()
-        return original(callback)
+        return from_stance(callback)
 
-    return frames, "_callback_from_stance", callback_from_stance
+    def make_module(*args: Any, **kwargs: Any) -> Any:
+        notify()
+        return make(*args, **kwargs)
+
+    return [
+        (frames, "_callback_from_stance", callback_from_stance),
+        (tracing, "make_module", make_module),
+    ]
 
 
 def is_compile_wrapper(frame: Any) -> bool:

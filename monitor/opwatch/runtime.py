@@ -22,7 +22,7 @@ from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.patches import Patches
-from opwatch.errors import OpwatchError
+from opwatch.errors import OpwatchError, PluginError
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.hosting.decisions import Decisions
@@ -166,7 +166,10 @@ class Runtime:
             self.catch_up()
         is_loops = isinstance(error, Exception) and not isinstance(error, OpwatchError)
         if is_loops and self.host.plan.hooks["on_exception"]:
-            self.host.call("on_exception", error, tensors_near(error))
+            try:
+                self.host.call("on_exception", error, tensors_near(error))
+            except PluginError as failure:
+                error.add_note(f"opwatch: {failure}")
 
     def catch_up(self) -> None:
         """Finish a step that the device has decided, as far as this rank can do that alone."""

@@ -43,9 +43,10 @@ def test_what_is_kept_does_not_grow(masked, accumulating, device, monkeypatch):
                 optimizer.step()
                 optimizer.zero_grad()
             output.sum().item()  # On a GPU, results are in by now.
-            # Each instance refers to its class. A step keeps each pass's loss, which has a tag.
+            # Each instance refers to its class. A step keeps each pass's loss and a small sample
+            # of its input, and both have a tag.
             alive = sum(map(sys.getrefcount, (Tag, Value, Origin)))
-            counts.append(alive - number * accumulating)
+            counts.append(alive - 2 * number * accumulating)
     assert max(counts[-20:]) < max(counts[:40]) + 60
 
 

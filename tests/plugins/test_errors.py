@@ -25,6 +25,7 @@ PLACES = {
     "on_close": 3,
 }
 del PLACES["stats_for_loggers"]  # it needs a trainer, so test_hugging_face.py makes it fail
+del PLACES["on_exception"]  # it needs the loop to fail
 
 
 def failing_in(place, error=None):
@@ -385,3 +386,16 @@ def test_state_that_a_plugin_cannot_take_back_says_why():
         monitor.load_state_dict(monitor.state_dict())
     [warning] = read_events("run", "state_unused")
     assert warning["message"].endswith("'mine' is unused: it has no load_state_dict hook")
+
+
+def test_a_failure_in_on_exception_leaves_the_loops_own_error():
+    class Fails:
+        def __init__(self, config, context):
+            pass
+
+        @hookimpl
+        def on_exception(self):
+            raise KeyError("oops")
+
+    with pytest.raises(ZeroDivisionError, match="'mine' failed in on_exception"):
+        train({"mine": {"use": Fails}}, after_step=lambda: 1 / 0)

@@ -58,8 +58,8 @@ class Patches:
             _with_original, self._graphs.capture_end, CUDAGraph.capture_end
         )
         self._undo.callback(patching.replace(CUDAGraph, "capture_end", end))
-        compiled = _torch.before_compiled(self._core.tape.yield_to_compiled)
-        self._undo.callback(patching.replace(*compiled))
+        for replacement in _torch.before_compiled(self._core.tape.yield_to_compiled):
+            self._undo.callback(patching.replace(*replacement))
         for owner, name in _torch.tracers():
             self._wrap(owner, name, Patches._trace)
 

@@ -30,6 +30,8 @@ def with_sighting(
     )
     if len(trace.seen) == MAX_SIGHTINGS or not (in_model and (at_birth or same_phase)):
         return trace
+    if "chunk_cat" in value.rule.base or any("chunk_cat" in hop.name for hop in trace.path):
+        return trace  # FSDP's buffers have a row for each rank
     if shape in weight_shapes or shape[::-1] in weight_shapes:
         # It may be a weight, its gradient or a statistic whose size only happens to fit.
         rule = value.rule
