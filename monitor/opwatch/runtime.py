@@ -30,7 +30,7 @@ from opwatch.hosting.host import Host
 from opwatch.hosting.late import LateDecisions
 from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
-from opwatch.recovery.rollback import Rollback
+from opwatch.recovery.rollback import EARLY_STEPS, Rollback
 from opwatch.recovery.trial import ModelCall
 from opwatch.steps.machine import Decision, LoopEvent, Machine, Outcome, State
 from opwatch.steps.passes import Loss, Pass
@@ -77,10 +77,8 @@ class Runtime:
         self.driver: Driver = GuessingDriver(self)
         self.feed = Feed(self, lambda: self.driver)
         self.labels = Labels(layout, self.log, self.feed.open_streams)
-        self._taps, self._unmatched = (
-            Taps(self.bus, self.current, self.warn_once),
-            Unmatched(models, self.current, events),
-        )
+        self._taps = Taps(self.bus, self.current, self.warn_once)
+        self._unmatched = Unmatched(models, self.current, events)
         self._rollback = Rollback(models, budget, self.host, self.warn_once)
         self._late = LateDecisions(
             self.machine, optimizers, self._rollback, self._log_step, self.warn_once
@@ -247,7 +245,8 @@ class Runtime:
         machine.send(LoopEvent.FORWARD_BEGAN)
         self._before_forward(module, arguments)
         calls_before = len(self._record.passes) + machine.current.call_count
-        self._rollback.before_forward(is_early=machine.steps_ended < 2 and calls_before < 4)
+        is_early = machine.steps_ended < EARLY_STEPS and calls_before < 4
+        self._rollback.before_forward(is_early)
         machine.current.work_on(self.current.batch, arguments, module)
         self._retention.trim(machine.current)
         records = self.host.plan.records

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.recovery.controls import UpdateControl
-from opwatch.recovery.rollback import Rollback
+from opwatch.recovery.rollback import EARLY_STEPS, Rollback
 from opwatch.steps.checks import Checks
 from opwatch.steps.machine import Decision, Outcome
 from opwatch.steps.step import Step, StepMachine, StepRecord
-
-_STEPS_DECIDED_NOW = 2  # models and optimizers are still being found, and frozen weights watched
 
 
 class _Pending(NamedTuple):
@@ -43,7 +41,7 @@ class LateDecisions:
         self, record: StepRecord, control: UpdateControl, checks: Checks
     ) -> Callable[[Tensor], None] | None:
         """What puts the buffers back on the device if a flag is set; None if the host must."""
-        is_early = self._machine.steps_ended < _STEPS_DECIDED_NOW
+        is_early = self._machine.steps_ended < EARLY_STEPS
         if is_early or self._overwrites_inputs or control.needs_host or not checks.all_withhold:
             return None
         if (

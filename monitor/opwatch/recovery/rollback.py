@@ -19,6 +19,8 @@ from opwatch.tensors.rng import RandomState
 
 # If the random numbers themselves cause a fault, giving them back would repeat it for ever.
 SKIPS_THAT_REWIND_RANDOM = 3
+#: In these, models and optimizers are still being found, and frozen weights are watched.
+EARLY_STEPS = 2
 
 
 class PluginStates(Protocol):
