@@ -199,6 +199,21 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_shard(parameter: torch.Tensor) -> bool:
+    """Whether other ranks may hold other parts of it, as under FSDP or ZeRO 3."""
+    return is_distributed(parameter) or not _SHARD_MARKS.isdisjoint(vars(parameter))
+
+
+_SHARD_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
+
+
+def whole_value(value: Any) -> torch.Tensor | None:
+    """A copy of a scalar tensor, unless it would take a collective to know it."""
+    if is_distributed(value):
+        value = value.to_local() if all(p.is_replicate() for p in value.placements) else None
+    return value.detach().reshape(()).clone() if torch.is_tensor(value) else None
+
+
 def version(tensor: torch.Tensor) -> int:
     """A number that grows with each in-place change."""
     return 0 if tensor.is_inference() else tensor._version
@@ -674,6 +689,21 @@ def can_gate(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """The scale on its device; `get_scale()` would wait for it."""
     return scaler._scale if scaler.is_enabled() else None
+
+
+def unscaled_optimizers(scaler: torch.amp.GradScaler) -> set[int]:
+    """The ids of those whose gradients it has unscaled since its last `update()`."""
+    states = scaler._per_optimizer_states
+    return {key for key, state in states.items() if state["stage"].name != "READY"}
+
+
+def clip_cell(function: Any) -> CellType | None:
+    """Where a clipping function keeps what it calls. Every imported name leads through it."""
+    while isinstance(function, FunctionType):
+        if function.__code__.co_name == "_no_grad_wrapper" and function.__closure__:
+            return function.__closure__[0]
+        function = getattr(function, "__wrapped__", None)
+    return None
 
 
 def default_store() -> Any:

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from opwatch.scan.scanner import Scanner as Scanner
     from opwatch.scan.scanner import ScanResults as ScanResults
     from opwatch.scan.tally import Tally as Tally
+    from opwatch.steps.clips import Clip as Clip
+    from opwatch.steps.clips import TotalNorm as TotalNorm
     from opwatch.steps.passes import Pass as Pass
     from opwatch.steps.step import Step as Step
     from opwatch.taps.checkpoints import CheckpointLog as CheckpointLog
@@ -50,6 +52,7 @@ _HOMES = {
     "Alarm": "scan.alarm",
     "Batch": "batches.batch",
     "CheckpointLog": "taps.checkpoints",
+    "Clip": "steps.clips",
     "Context": "hosting.context",
     "Finding": "finding",
     "GradientNorms": "scan.norms",
@@ -76,6 +79,7 @@ _HOMES = {
     "Spool": "files.spool",
     "Step": "steps.step",
     "Tally": "scan.tally",
+    "TotalNorm": "steps.clips",
     "WarningEvent": "events.models",
     "cuda_struct": "gpu.structs",
     "dispatch_modes": "_torch",

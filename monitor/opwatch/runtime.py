@@ -37,7 +37,7 @@ from opwatch.steps.passes import Loss, Pass
 from opwatch.steps.recording import RootCall
 from opwatch.steps.retention import Retention
 from opwatch.steps.step import Step, StepMachine, StepRecord
-from opwatch.steps.summary import StepSummary, results_of
+from opwatch.steps.summary import StepEvents, StepSummary
 from opwatch.steps.tape import Stretch, Tape
 from opwatch.taps.taps import Taps
 from opwatch.taps.unmatched import Unmatched
@@ -80,6 +80,7 @@ class Runtime:
         self._taps = Taps(self.bus, self.current, self.warn_once)
         self._unmatched = Unmatched(models, self.current, events)
         self._rollback = Rollback(models, budget, self.host, self.warn_once)
+        self._summary, self._step_events = StepSummary(), StepEvents(self.log.info)
         self._late = LateDecisions(
             self.machine, optimizers, self._rollback, self._log_step, self.warn_once
         )
@@ -92,6 +93,8 @@ class Runtime:
             self._late if decides_late else None,
             lambda record: self.driver.can_repeat(record),
             self.warn_once,
+            self._summary,
+            lambda: models.clips_unseen,
         )
         self.rerunner = Rerunner(
             self.machine,
@@ -105,8 +108,8 @@ class Runtime:
             self.host,
             self._new_listeners,
         )
-        self._budget, self._summary = budget, StepSummary()
-        self._timing: dict[str, Any] = {}  # of the last step, until its event is logged
+        self._budget = budget
+        self._measured = self._summary.measured()  # of the last step, until its event is logged
         self._listening: list[Listener] = []
         self._warned: set[str] = set()
         # Of the step in progress.
@@ -129,6 +132,10 @@ class Runtime:
     @property
     def rewinds(self) -> bool:
         return self.host.plan.rewinds
+
+    @property
+    def measures_gradients(self) -> bool:
+        return self.host.plan.records
 
     def attach(self, undo: ExitStack) -> Patches:
         patches = Patches(self, lambda: self.driver, self.feed, undo.enter_context(ExitStack()))
@@ -155,6 +162,7 @@ class Runtime:
             self.replay_missed()
         self.driver.finish()
         self._late.resolve()
+        self._step_events.flush()
         plan = self.host.replan()
         self._unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
 
@@ -173,6 +181,7 @@ class Runtime:
         """Finish a step that the device has decided, as far as this rank can do that alone."""
         alone = self.bus.calls.on_training_thread() and not self.agreement.is_tied
         self._late.resolve(if_withheld=alone and not self.machine.busy)
+        self._step_events.flush()
 
     def detach(self) -> None:
         self.bus.calls.training_thread = 0
@@ -415,7 +424,7 @@ class Runtime:
             self.labels.check(fetched, trains=False)
         self._taps.after_update()
         self._unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
-        self._timing = self._summary.timing()
+        self._measured = self._summary.measured()
         if not view.decided_late:
             self._log_step(view)
         self.host.call("on_step_end", view)
@@ -424,7 +433,7 @@ class Runtime:
             self._rollback.restore_plugins()
 
     def _log_step(self, step: Step) -> None:
-        self.log.info("step", **self._timing, **results_of(step))
+        self._step_events.put(step, self._measured)
 
     def between_steps(self) -> None:
         """Switch the bus for the coming step, whose first ops come before it visibly begins."""

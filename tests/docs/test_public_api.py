@@ -15,7 +15,8 @@ CORES_OWN = {
     "Alarm": {"address"},
     "Kernel": {"bound"},
     "Batch": {"origin", "row_bounds"},
-    "Pass": {"loss_is_read", "recording", "release", "take_loss", "work_on"},
+    "Clip": {"counted", "site"},
+    "Pass": {"clips", "loss_is_read", "recording", "release", "take_loss", "work_on"},
     "Tally": {"from_slot"},
     "Schema": {
         *("call", "leading_reads", "name", "opaque", "outputs", "reads", "stand_in", "view"),

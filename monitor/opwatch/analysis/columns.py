@@ -23,6 +23,7 @@ HEAD = {
     "schema_version": "INTEGER",
 }
 STEP = {"loss": "DOUBLE", "duration_s": "DOUBLE", "skipped": "BOOLEAN", "data_wait_s": "DOUBLE"}
+STEP |= {"lr": "DOUBLE", "grad_norm": "DOUBLE"}
 STATS = {
     "position": "BIGINT",
     "name": "VARCHAR",

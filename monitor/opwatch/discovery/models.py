@@ -52,6 +52,7 @@ class Models:
         self.any_found = False  # even if it has been garbage-collected since
         self.compiled = False  # some module is compiled
         self.ran_compiled = False  # or some model has been called from compiled code
+        self.clips_unseen = False  # compiled code clips their gradients
         self._ddps = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}

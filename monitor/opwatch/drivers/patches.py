@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opwatch import _torch, patching
 from opwatch.bus.calls import Arguments
 from opwatch.drivers import loaders
+from opwatch.drivers.clipping import Clipping
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed, LoaderBatches
 from opwatch.drivers.graphs import Graphs
@@ -38,6 +39,7 @@ class Patches:
         self._suspended = core.bus.suspended
         self._updates = Updates(core, driver, undo)
         self._graphs = Graphs(core, driver)
+        self._clipping = Clipping(core)
         self._watches_loaders = False
         self._unscaled = WeakIdKeyDictionary()  # what GradScaler returned -> the loss and the scale
         # If it has scaled anything since the last backward: the scale, and the first node after.
@@ -52,6 +54,7 @@ class Patches:
             if patch.handler is not None:
                 owner, _, name = patch.target.rpartition(".")
                 self._wrap(resolve_name(owner), name, patch.handler)
+        self._clipping.install(self._undo)
         self._undo.callback(loaders.note_indices())
         self._undo.callback(loaders.note_draws())
         end = functools.partialmethod(
@@ -205,7 +208,7 @@ class Patches:
     # GradScaler
 
     def _scale(self, original: Any, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        result = original(scaler, outputs)
+        result, self._clipping.scaler = original(scaler, outputs), scaler
         if (scale := _torch.scale_of(scaler)) is not None:
             with self._suspended():
                 scale = scale.clone()  # `update()` changes it in place
@@ -260,6 +263,7 @@ PATCHES = (
     ),
     Patch("torch.optim.Optimizer.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
     Patch("torch.nn.Module.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
+    Patch("torch.nn.utils.clip_grad*", "Learns the gradients' norm from before they are clipped."),
     Patch("torch.amp.GradScaler.scale", "Learns the loss scale.", Patches._scale),
     Patch("torch.amp.GradScaler.step", "Sees the updates that it refuses.", Patches._scaler_step),
     Patch("torch.amp.GradScaler.update", "Sees an update left out.", Patches._scaler_update),

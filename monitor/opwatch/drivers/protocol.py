@@ -40,6 +40,10 @@ class Core(Protocol):
     def rewinds(self) -> bool:
         """Whether some plugin may skip a step or run it again."""
 
+    @property
+    def measures_gradients(self) -> bool:
+        """Whether some plugin looks at the gradients before each update."""
+
     def warn_once(self, event: str, message: str) -> None: ...
 
     # Batches

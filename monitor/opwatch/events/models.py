@@ -64,6 +64,14 @@ class Step(BaseModel):
         "Passes that failed, or whose gradients were cleared before the update, are left out."
     )
     skipped: bool = Field(description="Whether the update was withheld.")
+    lr: float | None = Field(
+        None, description="The learning rate of the first group of the step's first optimizer."
+    )
+    grad_norm: float | None = Field(
+        None,
+        description="The L2 norm of the gradients before PyTorch's functions clipped them, without "
+        "GradScaler's scale. Null unless such a call or a plugin measures the whole of it.",
+    )
 
 
 class End(BaseModel):

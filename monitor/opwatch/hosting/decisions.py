@@ -19,8 +19,10 @@ from opwatch.scan.norms import GradientNorms
 from opwatch.scan.overwrite import overwrite_if
 from opwatch.scan.table import TablePlan, TensorTable
 from opwatch.steps.checks import Checks, Decide, Flag, is_on_gpu
+from opwatch.steps.clips import TotalNorm, total_norm
 from opwatch.steps.machine import WITHHELD_AS, Decision, LoopEvent, Outcome, State
 from opwatch.steps.step import Step, StepMachine, StepRecord
+from opwatch.steps.summary import StepSummary
 from opwatch.taps.taps import Taps
 
 
@@ -37,11 +39,14 @@ class Decisions:
         late: LateDecisions | None,
         can_repeat: Callable[[StepRecord], bool],
         warn: Callable[..., None],
+        summary: StepSummary,
+        clips_unseen: Callable[[], bool],
     ) -> None:
         self._machine, self._host, self._taps = machine, host, taps
         self._agreement, self._rollback = agreement, rollback
         self._can_repeat, self._warn = can_repeat, warn
-        self._late = late
+        self._late, self._summary, self._clips_unseen = late, summary, clips_unseen
+        self._total: list[TotalNorm | None] = []  # of the update in hand, once it is worked out
         self._control: UpdateControl | None = None
         self._norms: GradientNorms | None = None
         self._gradient_table = TensorTable()
@@ -60,7 +65,7 @@ class Decisions:
         with self._abandoning():
             if self._late is not None:
                 self._late.resolve()
-            self._control, self._norms, self._listed = control, None, None
+            self._control, self._norms, self._listed, self._total = control, None, None, []
             self._agreement.concern(control.parameters)
             if record.decision is Decision.APPLY and (checks := self._collect(step, control)):
                 checks.join()
@@ -121,6 +126,8 @@ class Decisions:
         try:
             self._taps.before_update(control.gradients, control.gradient_scale)
             self._host.call("before_update", step)
+            # Its copy to the host starts before the flags', so waiting for those covers it.
+            self._summary.add_update(control.optimizer, self._total_norm())
         finally:
             self._collecting = None
         return checks
@@ -199,6 +206,22 @@ class Decisions:
             with torch.no_grad():
                 self._norms = GradientNorms(*self._gradients())
         return self._norms
+
+    def total_norm(self) -> TotalNorm | None:
+        self.gradient_norms()
+        return self._total_norm()
+
+    def _total_norm(self) -> TotalNorm | None:
+        """It makes no pass over the gradients that no plugin has asked for."""
+        control, record = self._control, self._machine.step
+        assert control is not None and record is not None
+        if not self._total:
+            clips = [each.clips for each in record.passes if not each.dropped]
+            is_late = control.captured or self._clips_unseen()
+            self._total.append(
+                total_norm(clips, control.parameters, self._norms, control.gradient_scale, is_late)
+            )
+        return self._total[0]
 
     def _gradients(self) -> tuple[list[Tensor], TablePlan]:
         """The parameters of the update in hand that have one, and their table."""

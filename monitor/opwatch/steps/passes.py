@@ -14,6 +14,7 @@ from opwatch.batches.batch import Batch
 from opwatch.batches.samples import Sample
 from opwatch.bus.calls import Arguments
 from opwatch.gpu.readout import Readout
+from opwatch.steps.clips import Clip
 from opwatch.steps.recording import Recording
 from opwatch.tensors.tree import tensors_in
 
@@ -51,6 +52,8 @@ class Pass:
         self.scalar_losses: list[Tensor] = []
         #: The loop zeroed the gradients of this pass without applying them.
         self.dropped = False
+        #: The calls that clipped gradients between its backward and the next.
+        self.clips: list[Clip] = []
         self.call_count = 0
         self.recording = Recording()
         self._loss_is_scaled = False

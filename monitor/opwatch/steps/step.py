@@ -15,6 +15,7 @@ from opwatch.batches.batch import Batch
 from opwatch.batches.stream import FetchedBatch
 from opwatch.scan.norms import GradientNorms
 from opwatch.steps.checks import Decide, Flag
+from opwatch.steps.clips import Clip, TotalNorm
 from opwatch.steps.machine import Decision, Machine, Outcome, Record
 from opwatch.steps.passes import Pass
 
@@ -49,6 +50,8 @@ class Arbiter(Protocol):
     def check(self, flag: Flag, decide: Decide, withholds: bool) -> None: ...
 
     def gradient_norms(self) -> GradientNorms: ...
+
+    def total_norm(self) -> TotalNorm | None: ...
 
     def is_captured(self) -> bool: ...
 
@@ -107,6 +110,11 @@ class Step:
     def losses(self) -> list[Tensor]:
         """What was given to each `backward()`, as scalars without GradScaler's scale."""
         return [each.unscaled_loss() for each in self.passes if each.loss is not None]
+
+    @property
+    def clips(self) -> list[Clip]:
+        """The loop's calls that have clipped gradients so far, outside compiled code."""
+        return [clip for each in self.passes for clip in each.clips]
 
     @property
     def loss_scale(self) -> Tensor | None:
@@ -186,6 +194,10 @@ class Step:
     def gradient_norms(self) -> GradientNorms:
         """For `before_update`. The first call makes a pass over them, which all plugins share."""
         return self._arbiter.gradient_norms()
+
+    def total_norm(self) -> TotalNorm | None:
+        """For `before_update`. None without gradients, or if an earlier update's covers them."""
+        return self._arbiter.total_norm()
 
     def share(self, text: str) -> list[str]:
         """Every rank's `text`, in rank order. Every rank must call this."""
