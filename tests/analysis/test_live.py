@@ -83,7 +83,7 @@ def test_each_alert_is_shown_once_as_it_comes(watch):
     first, samples, advice = shown.splitlines()
     assert (first, advice) == ("info (p, step 2): Odd.", "  advice   Drop it.")
     assert samples.isprintable()
-    assert samples.endswith(r"\n%{x} (by id)")
+    assert samples.endswith(r"\n%{x}")
     assert finding == "error (n, step 3): NaN\n  module   head"
     assert watch()[0] == []
 
@@ -91,6 +91,18 @@ def test_each_alert_is_shown_once_as_it_comes(watch):
     write_run("run", [line("stuck", level="error"), *flood])
     news = watch()[0]
     assert news[:2] == ["(81 more warnings; opwatch query has all)", "error (step 0): stuck"]
+
+
+def test_a_problem_of_several_ranks_is_shown_once(watch):
+    write_run("run", [line("start", world_size=3)])
+    problem = {"level": "warning", "plugin": "p", "kind": "divergence"}
+    write_run("run", [line("problem", 7, rank, message=f"Up {rank}", **problem) for rank in (0, 1)])
+    news, status = watch()
+    assert news[0] == "warning (p, rank 0, step 7): Up 0 [divergence]"
+    assert all(each.startswith("note:") for each in news[1:])
+    assert "verdict  The run diverged at step 7, and has 1 problem: divergence." in status
+    write_run("run", [line("problem", 7, 2, message="Up 2", **problem)])
+    assert watch()[0] == []
 
 
 def test_only_whole_new_lines_are_read(watch, monkeypatch):

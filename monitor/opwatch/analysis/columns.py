@@ -65,6 +65,14 @@ FINDING = {
     "dataset": "VARCHAR",
     "spans": 'STRUCT("row" INT, dataset_index BIGINT, start INT, stop INT, text VARCHAR)[]',
 }
+PROBLEM = {
+    **dict.fromkeys(("kind", "advice"), "VARCHAR"),
+    "evidence": "JSON",
+    "samples": "VARCHAR[]",
+    "named_by": "VARCHAR",
+    "parameters": "VARCHAR[]",
+    **dict.fromkeys(("module", "source", "action"), "VARCHAR"),
+}
 QUANT = {
     "name": "VARCHAR",
     "rule": "INTEGER",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +30,8 @@ _IN_PARTS = {
     "fields": (parts.FIELDS, columns.SAMPLE),
     "params": (parts.PARAMS, columns.PARAM),
 }
+# The views that keep every attempt, with their events. `rank_` is the rank that one is about.
+_REPORTED = (("findings", "nonfinite", columns.FINDING), ("problems", "problem", columns.PROBLEM))
 
 
 class NoEvents(OpwatchError):
@@ -131,7 +132,7 @@ class Folder:
             ON every.step = latest.at_step AND every.attempt = latest.last
             AND latest.trains = {"every.training" if evaluates else "true"}"""
 
-    def problems(self) -> dict[str, Any]:
+    def gaps(self) -> dict[str, Any]:
         return {
             "damaged_lines": [asdict(damage) for damage in self.damaged_lines],
             "damaged_files": self.damaged_files,
@@ -221,13 +222,14 @@ class Folder:
             FROM {log} WHERE event = 'step' AND plugin IS NULL"""
         self._view("every_steps", steps)
         self._view("steps", self.latest("steps", steps, evaluates=False))
-        self._view(
-            "findings",
-            f"""SELECT step, coalesce(try_cast(data->>'rank_' AS INTEGER), rank) AS rank, attempt,
-                plugin, timestamp, level, message, {_unpacked(columns.FINDING)}
-            FROM {log} WHERE event = 'nonfinite'""",
-        )
-        quant = f"""SELECT {", ".join(_KEYS)}, {_unpacked(columns.QUANT)}
+        for view, event, fields in _REPORTED:
+            self._view(
+                view,
+                f"""SELECT step, coalesce(try_cast(data->>'rank_' AS INTEGER), rank) AS rank,
+                    attempt, plugin, timestamp, level, message, {sql.unpacked(fields)}
+                FROM {log} WHERE event = '{event}'""",
+            )
+        quant = f"""SELECT {", ".join(_KEYS)}, {sql.unpacked(columns.QUANT)}
             FROM {log} WHERE event = 'quant_stats'"""
         self._view("quant", self.latest("quant", quant, evaluates=False))
         balance = f"""SELECT step, unnest(ranks) AS rank, attempt, plugin, strategy, training,
@@ -237,7 +239,7 @@ class Folder:
                 unnest([list_contains(borrowed, r) FOR r IN ranks]) AS borrowed,
                 samples_moved, bytes_moved
             FROM (
-                SELECT step, attempt, plugin, {_unpacked(columns.BALANCE)}
+                SELECT step, attempt, plugin, {sql.unpacked(columns.BALANCE)}
                 FROM {log} WHERE event = 'balance'
             )"""
         self._view("every_balance", balance)
@@ -245,10 +247,6 @@ class Folder:
 
     def _view(self, name: str, select: str) -> None:
         self.database.execute(f"CREATE OR REPLACE VIEW {self.schema}.{name} AS {select}")
-
-
-def _unpacked(wanted: Mapping[str, str]) -> str:
-    return f"unnest(json_transform(data, {sql.literal(json.dumps(wanted))}))"
 
 
 def locate(given: str | os.PathLike[str]) -> tuple[Path, int | None]:

@@ -15,7 +15,7 @@ from opwatch.analysis import events_view
 from opwatch.analysis.database import Database
 from opwatch.analysis.folder import Folder
 
-VIEWS = ("events", "steps", "findings", "stats", "quant", "balance", "fields", "params")
+VIEWS = ("events", "steps", "findings", "problems", "stats", "quant", "balance", "fields", "params")
 
 
 class Run:
@@ -24,6 +24,7 @@ class Run:
     events: DuckDBPyRelation
     steps: DuckDBPyRelation
     findings: DuckDBPyRelation
+    problems: DuckDBPyRelation
     stats: DuckDBPyRelation
     quant: DuckDBPyRelation
     balance: DuckDBPyRelation

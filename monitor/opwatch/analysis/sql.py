@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -37,6 +38,11 @@ def read_parquet(paths: Iterable[Path]) -> str:
 def no_rows(columns: Mapping[str, str]) -> str:
     typed = ", ".join(f"NULL::{kind} AS {identifier(name)}" for name, kind in columns.items())
     return f"SELECT {typed} WHERE false"
+
+
+def unpacked(columns: Mapping[str, str]) -> str:
+    """These fields of the JSON in `data`. One of another type becomes null."""
+    return f"unnest(json_transform(data, {literal(json.dumps(columns))}))"
 
 
 def union(selects: Iterable[str]) -> str:

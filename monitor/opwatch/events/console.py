@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from opwatch.events.problems import problem_facts
 from opwatch.text import inline, printable, shorten
 
 # Fields whose line feeds are meant.
@@ -33,6 +34,9 @@ def render(head: Mapping[str, Any], fields: Mapping[str, Any], several_ranks: bo
     else:
         listed = (f"{key}={shorten(str(value), 60)}" for key, value in fields.items())
         body = inline(" ".join([head["event"], *listed]))
+    if head["event"] == "problem":
+        body = f"{body} [{inline(str(fields['kind']))}]" if "kind" in fields else body
+        body += "".join(f"\n  {k:8} {inline(text)}" for k, text in problem_facts(fields).items())
     return f"{head['level']} ({', '.join(origin)}): {body}"
 
 

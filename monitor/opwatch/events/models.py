@@ -147,6 +147,26 @@ class Nonfinite(BaseModel):
     bundle: str | None = Field(description="The folder of its [bundle](nan_check.md#bundles).")
 
 
+class Problem(BaseModel, extra="allow"):
+    """Something finite is wrong with the training. It is `info` if it is probably meant."""
+
+    event: Literal["problem"]
+    level: Literal["warning", "info"]
+    message: str
+    kind: str = Field(description="Like `bad_sample`. Each plugin's page lists its kinds.")
+    advice: str = Field(description="What to change.")
+    evidence: dict[str, Any] | None = Field(description="The numbers behind it.")
+    samples: list[int | str] = Field(description="The samples to blame, worst first.")
+    named_by: Literal["id", "index", "row"] | None = Field(
+        description="What `samples` holds: each `sample_id`, else each index in the data set, else "
+        "each row in the batch."
+    )
+    parameters: list[str] = Field(description="Every name in full, as `named_parameters()` has it.")
+    module: str | None = Field(description="The path of the module that it is about.")
+    source: str | None = Field(description="`file:line` in your code.")
+    action: Literal["warn", "skip", "raise"] = Field(description="What was done.")
+
+
 class SelectorUnmatched(WarningEvent):
     """A plugin's [selector](selectors.md) or glob, or a sample key, has matched nothing."""
 

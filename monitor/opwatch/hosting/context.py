@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -148,6 +148,43 @@ class Context:
         Its `suspects` are what it has in the place of `tensors`.
         """
         return self._run.rerunner.run_to_error(tensors)
+
+    def report_problem(
+        self,
+        kind: str,
+        message: str,
+        advice: str,
+        *,
+        level: Literal["warning", "info"] = "warning",
+        step: int | None = None,
+        evidence: Mapping[str, Any] | None = None,
+        samples: Sequence[int | str] = (),
+        named_by: Literal["id", "index", "row"] | None = None,
+        parameters: Sequence[str] = (),
+        module: str | None = None,
+        source: str | None = None,
+        action: Literal["warn", "skip", "raise"] = "warn",
+        **more: Any,
+    ) -> None:
+        """Log the event `problem`, with `more` as further fields. It only tells of `action`."""
+        if level not in ("warning", "info"):
+            raise ValueError(f"a problem's level is 'warning' or 'info', not {level!r}")
+        log = self.log.warning if level == "warning" else self.log.info
+        log(
+            "problem",
+            step=self.step if step is None else step,
+            kind=kind,
+            message=message,
+            advice=advice,
+            evidence=evidence or None,
+            samples=list(samples),
+            named_by=named_by,
+            parameters=list(parameters),
+            module=module,
+            source=source,
+            action=action,
+            **more,
+        )
 
     # Standing requests
 

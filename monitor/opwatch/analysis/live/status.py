@@ -9,6 +9,7 @@ from statistics import median
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
+from opwatch.analysis.report import problems, verdict, wording
 from opwatch.analysis.state import RunState
 from opwatch.analysis.wording import duration, number, one_line, ranges
 
@@ -39,6 +40,7 @@ class Status:
                 ) AS wait
             {own} GROUP BY rank ORDER BY rank"""
         )
+        self._trouble = wording.trouble(problems.summarize(folder.database, verdict.MOST_LISTED))
         self._seconds = median([step["seconds"] or 0 for step in self._steps] or [0])
 
     def is_over(self, state: RunState) -> bool:
@@ -48,7 +50,7 @@ class Status:
 
     def lines(self, state: RunState) -> list[str]:
         rows = {"step": self._progress(), "loss": self._loss(), "time": self._time()}
-        rows |= {"slowest": self._slowest(), "error": state.error}
+        rows |= {"slowest": self._slowest(), "verdict": self._trouble, "error": state.error}
         if state.alive and state.killed_ranks:
             rows["killed"] = f"rank {ranges(state.killed_ranks)}"
         labelled = [f"  {label:9}{one_line(text)}" for label, text in rows.items() if text]

@@ -18,7 +18,7 @@ from opwatch.analysis.event_files import Replaced
 from opwatch.analysis.folder import Folder, NoEvents
 from opwatch.analysis.live.follower import Follower
 from opwatch.analysis.live.status import Status
-from opwatch.analysis.report import verdict, wording
+from opwatch.analysis.report import problems, verdict
 from opwatch.analysis.state import state_of
 from opwatch.analysis.wording import counted, one_line
 from opwatch.errors import OpwatchError
@@ -73,6 +73,7 @@ class Watcher:
             f"""FROM (
                 SELECT *, count(*) OVER () AS total {new}
                 AND (level IN ('warning', 'error', 'critical') OR event = 'problem')
+                AND serial NOT IN ({problems.REPEATS})
                 ORDER BY level NOT IN ('error', 'critical'), row_number() OVER (
                     PARTITION BY event, data->>'kind' ORDER BY timestamp DESC
                 ) LIMIT {MOST_ALERTS}
@@ -97,8 +98,6 @@ def _alert(row: Row, folder: Folder) -> Text:
     fields = {key: value for key, value in json.loads(row["data"]).items() if key not in HEAD}
     fields |= {"message": row["message"]} if row["message"] else {}
     first, *rest = console.render(row, fields, folder.world_size > 1).split("\n")
-    if row["event"] == "problem":
-        rest += [f"{label:8} {text}" for label, text in wording.problem_facts(fields).items()]
     if row["attempt"] != folder.attempts[-1]:
         first = f"attempt {row['attempt']}: {first}"
     lines = [one_line(first, 500), *(f"  {one_line(line.strip(), 500)}" for line in rest)]

@@ -10,10 +10,11 @@ from importlib.resources import files
 
 import jinja2
 
-from opwatch.analysis.database import Database, Row
+from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
 from opwatch.analysis.report import sweep, wording
 from opwatch.analysis.report.charts import Charts
+from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import one_line
 from opwatch.encoding import plain
 
@@ -66,15 +67,16 @@ def body(
         ),
     }
     folder.database.progress.stage("writing the page")
-    warnings = [warning for warning in verdict["warnings"] if warning["event"] != "problem"]
+    problems, most = gravest_first(verdict["problems"]), int(MOST_PROBLEMS * detail)
     return _template("body.html").render(
         verdict=verdict,
         wording=wording,
         sweep_cells=sweep.cells,
         name=folder.path.absolute().name,
         findings=_gravest_first(verdict)[: max(int(MOST_FINDINGS * detail), 2)],
-        problems=_problems(folder.database, int(MOST_PROBLEMS * detail)),
-        warnings=warnings[: int(MOST_WARNINGS * detail)],
+        problems=[each for each in problems if not is_meant(each)][:most],
+        probably_meant=[each for each in problems if is_meant(each)][:most],
+        warnings=verdict["warnings"][: int(MOST_WARNINGS * detail)],
         most_hops=MOST_HOPS,
         data=data,
         packed_data=packed(json.dumps(data, separators=(",", ":"), allow_nan=False).encode()),
@@ -90,20 +92,6 @@ def _gravest_first(verdict: Row) -> list[Row]:
             finding["action"] != "raise",
             not finding["harmful"],
         ),
-    )
-
-
-def _problems(database: Database, most: int) -> list[Row]:
-    """The latest first. Of too many, each kind keeps its latest ones."""
-    return database.rows(
-        f"""FROM (
-            SELECT attempt, step, rank, message, data->>'kind' AS kind, data->>'advice' AS advice,
-                data->>'named_by' AS named_by, data->>'$.samples[*]' AS samples,
-                count(*) OVER () AS total
-            FROM log WHERE event = 'problem'
-            ORDER BY row_number() OVER (PARTITION BY kind ORDER BY attempt DESC, step DESC)
-            LIMIT {most}
-        ) ORDER BY attempt DESC, step DESC, rank"""
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.report import sweep, wording
+from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import aligned, counted, one_line, ranges
 
 SHOWN = 5  # of each list
@@ -17,6 +18,8 @@ def render(verdict: Row) -> str:
     sections = (
         [title, *_labelled(wording.facts(verdict))],
         _failure(verdict),
+        _problems(verdict),
+        _probably_meant(verdict),
         _warnings(verdict),
         [*sweep.lines(verdict["sweeps"])] or _quantization(verdict["quantization"]),
         (f"note: {one_line(notice, 500)}" for notice in verdict["notices"][:SHOWN]),
@@ -30,7 +33,7 @@ def _labelled(rows: Mapping[str, str]) -> list[str]:
 
 def _failure(verdict: Row) -> Iterator[str]:
     if (failure := verdict["first_failure"]) is None:
-        yield "No failure is on record."
+        yield one_line(wording.trouble(verdict) or "No failure is on record.")
         return
     finding = failure["finding"]
     what = wording.finding_title(finding) if finding else failure["message"]
@@ -50,6 +53,29 @@ def _failure(verdict: Row) -> Iterator[str]:
         rest = [each for each in verdict["findings"] if not wording.is_first_failure(each, verdict)]
         steps = [each["step"] for each in rest if each["step"] is not None]
         yield f"  {counted(others, 'other finding')}, at step {ranges(steps)}"
+
+
+def _problems(verdict: Row) -> Iterator[str]:
+    shown = [each for each in gravest_first(verdict["problems"]) if not is_meant(each)][:SHOWN]
+    if shown:
+        others = verdict["problem_count"] - len(shown)
+        yield f"Problems ({others:,} more are in the view `problems`)" if others else "Problems"
+    for each in shown:
+        head = f"{wording.problem_place(each, verdict)}: {each['message']}"
+        yield f"  {one_line(head, 400)} [{one_line(each['kind'], 60)}]"
+        for label, text in wording.problem_lines(each, verdict).items():
+            yield f"    {label:9}{one_line(text, 400)}"
+
+
+def _probably_meant(verdict: Row) -> Iterator[str]:
+    if meant := [each for each in gravest_first(verdict["problems"]) if is_meant(each)]:
+        yield "Probably meant" + f" ({SHOWN_AFTER} of {len(meant):,})" * bool(meant[SHOWN_AFTER:])
+        yield from aligned(
+            [
+                ["", wording.problem_place(each, verdict), one_line(each["message"], 160)]
+                for each in meant[:SHOWN_AFTER]
+            ]
+        )
 
 
 def _warnings(verdict: Row) -> Iterator[str]:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from opwatch.analysis import columns
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import sweep
+from opwatch.analysis.report import problems, sweep
 from opwatch.analysis.state import INTERRUPTED, state_of
 
 VERSION = 1
@@ -69,13 +69,14 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         ),
         "finding_count": finding_count,
         "findings": _findings(database),
+        **problems.summarize(database, MOST_LISTED),
         "warnings": _warnings(database, failure),
         "skipped_steps": database.column(
             "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
         ),
         "quantization": _quantization(database),
         "sweeps": sweep.summarize(database, bits),
-        **folder.problems(),
+        **folder.gaps(),
         "notices": folder.notices(),
     }
 
@@ -134,7 +135,7 @@ def _warnings(database: Database, failure: Row | None) -> list[Row]:
             unnest(first({{'attempt': attempt, 'step': step, 'message': message}}
                 ORDER BY attempt, step, timestamp)),
             max(step) AS last_step, list(DISTINCT rank ORDER BY rank) AS ranks
-        FROM {ALERTS} WHERE level = 'warning'
+        FROM {ALERTS} WHERE level = 'warning' AND event <> 'problem'
         GROUP BY 1, 2, 3, 4 ORDER BY min((attempt, step, timestamp)) LIMIT {MOST_LISTED}""",
         *((failure["attempt"], failure["step"]) if failure else ()),
     )

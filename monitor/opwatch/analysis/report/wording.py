@@ -6,7 +6,9 @@ from collections import Counter
 from datetime import timedelta
 
 from opwatch.analysis.database import Row
+from opwatch.analysis.report.problems import DIVERGENCE, gravest_first, is_meant
 from opwatch.analysis.wording import counted, duration, number, ranges, some
+from opwatch.events.problems import problem_facts
 from opwatch.finding import sample_lines
 
 _UNFINISHED = {
@@ -109,15 +111,23 @@ def finding_facts(finding: Row, verdict: Row, most: int) -> dict[str, str]:
     return {label: text for label, text in rows.items() if text}
 
 
-def problem_facts(problem: Row) -> dict[str, str]:
-    """What a `problem` event says beside its message."""
-    samples, named_by = problem.get("samples"), problem.get("named_by")
-    listed = some(samples, 8) if isinstance(samples, list) else None
-    rows = {
-        "samples": listed and listed + (f" (by {named_by})" if named_by else ""),
-        "advice": problem.get("advice"),
-    }
-    return {label: str(text) for label, text in rows.items() if text}
+def trouble(verdict: Row) -> str | None:
+    """Why a run is not healthy although it may have no failure."""
+    if not (count := verdict["problem_count"]):
+        return None
+    grave = [each for each in gravest_first(verdict["problems"]) if not is_meant(each)]
+    kinds = some([*dict.fromkeys(str(each["kind"]) for each in grave)], 5)
+    diverged = grave and grave[0]["kind"] == DIVERGENCE
+    began = f"diverged at step {grave[0]['step']}, and " if diverged else ""
+    return f"The run {began}has {counted(count, 'problem')}: {kinds}."
+
+
+def problem_place(problem: Row, verdict: Row) -> str:
+    return warning_cells(problem | {"last_step": problem["step"], "count": 1}, verdict)[0]
+
+
+def problem_lines(problem: Row, verdict: Row) -> dict[str, str]:
+    return problem_facts(problem | {"source": nearby(problem["source"], verdict)})
 
 
 def warning_cells(warning: Row, verdict: Row) -> tuple[str, str]:
