@@ -46,7 +46,7 @@ LAYERS = [
     "runtime",
     "monitor",
     "testing integrations plugin",
-    "cli",
+    "cli notebook",
     "__main__",
 ]
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from opwatch.analysis.run import load_run
     from opwatch.bundle import load_bundle
     from opwatch.monitor import Monitor
+    from opwatch.notebook import start, stop
 
 __all__ = [
     "ConfigError",
@@ -21,6 +22,8 @@ __all__ = [
     "hookimpl",
     "load_bundle",
     "load_run",
+    "start",
+    "stop",
 ]
 
 # These import torch or DuckDB, which takes time, so they load on first use.
@@ -28,6 +31,8 @@ _LAZY = {
     "Monitor": "opwatch.monitor",
     "load_bundle": "opwatch.bundle",
     "load_run": "opwatch.analysis.run",
+    "start": "opwatch.notebook",
+    "stop": "opwatch.notebook",
 }
 
 

@@ -16,6 +16,15 @@ class ConfigError(OpwatchError):
     """The configuration is wrong, or does not fit the run that it is used for."""
 
 
+class Unsupported(OpwatchError):
+    """opwatch cannot work in this set-up, through no fault of a plugin."""
+
+
+class DroppedElsewhere(OpwatchError):
+    def __init__(self) -> None:
+        super().__init__("it was disabled on another rank")
+
+
 class NonFiniteError(OpwatchError):
     """A NaN or an infinity did damage. `finding` says where it was born."""
 

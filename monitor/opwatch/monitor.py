@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from traceback import format_exception
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -15,12 +16,12 @@ from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.batches.batch import Layout
-from opwatch.config import RunConfig, load_config
+from opwatch.config import ConfigSource, load_config
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.drivers.feed import Batches
 from opwatch.drivers.patches import Patches
-from opwatch.errors import ConfigError, OpwatchError, PluginError
+from opwatch.errors import ConfigError, DroppedElsewhere, OpwatchError, PluginError, Unsupported
 from opwatch.events.writer import EventLog
 from opwatch.gpu import facts
 from opwatch.gpu.budget import Budget
@@ -37,13 +38,13 @@ _attached: list[Monitor] = []
 class Monitor:
     """Watches the training that runs inside its `with` block.
 
-    `config` is the path of a YAML file, or a dict. `model` and `optimizer` may be lists, or be
-    left out to have them discovered. `data_group` names the data-parallel ranks.
+    `config` is the path of a YAML file, a dict, or None for the default. `model` and `optimizer`
+    may be lists, or be left out to be discovered. `data_group` names the data-parallel ranks.
     """
 
     def __init__(
         self,
-        config: str | os.PathLike[str] | Mapping[str, Any] | RunConfig,
+        config: ConfigSource = None,
         model: nn.Module | Sequence[nn.Module] | None = None,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
@@ -54,7 +55,9 @@ class Monitor:
         if type(start_step) is not int or start_step < 0:
             raise ConfigError(f"start_step must be a whole number from 0, not {start_step!r}")
         facts.check_selected(settings.device.selected_gpus)
-        models = Models(_listed(model, nn.Module, "model"))
+        self._undo: ExitStack | None = None
+        self._unlogged: list[Callable[[], None]] = []  # what happened before the start
+        models = Models(_listed(model, nn.Module, "model"), self._refuse)
         optimizers = Optimizers(_listed(optimizer, Optimizer, "optimizer"), models)
         layout = Layout(settings.sample_id, settings.sample_content, settings.ragged)
         budget = Budget(settings.device.memory_fraction, settings.device.memory_mb)
@@ -70,9 +73,7 @@ class Monitor:
             settings.decide == "late",
         )
         self._runtime: Runtime = runtime
-        self._undo: ExitStack | None = None
         self._patches: Patches | None = None
-        self._unlogged: list[tuple[PluginError, str]] = []  # failures from before the start
         resources = Resources(
             events,
             layout,
@@ -163,8 +164,8 @@ class Monitor:
             runtime.log.info("start", config=self._config.resolved(), **facts.describe_run())
             self._undo = undo.pop_all()
         try:
-            for failure, trace in self._unlogged:
-                self._log_disabled(failure, trace)
+            for log in self._unlogged:
+                log()
             with runtime.bus.suspended():
                 runtime.start()
         except BaseException as error:
@@ -196,24 +197,40 @@ class Monitor:
     def _step_index(self) -> int:
         return self._runtime.machine.index
 
-    def _disable(self, failure: PluginError, trace: str) -> None:
-        """On any thread, and maybe inside an op: the dispatch mode stays until the step ends."""
-        self._runtime.host.outdate()
-        self._runtime.bus.drop_disabled()
+    def _once_started(self, action: Callable[[], None]) -> None:
         if self._undo is None:
-            self._unlogged.append((failure, trace))
+            self._unlogged.append(action)
         else:
-            self._log_disabled(failure, trace)
+            action()
 
-    def _log_disabled(self, failure: PluginError, trace: str) -> None:
-        events = self._runtime.events
-        events.muted.discard(failure.plugin)  # it may be in a step that runs again
-        events.logger(failure.plugin).warning(
+    def _refuse(self, what: str) -> None:
+        """Stop the run, unless it may do without every one of its plugins."""
+        error = Unsupported(f"opwatch does not support {what}")
+        if {entry.on_error for entry in self._config.plugins.values()} != {"disable"}:
+            raise error
+        self._once_started(lambda: self._runtime.host.disable_all(error))
+
+    def _disable(self, failure: PluginError, error: Exception) -> None:
+        """On any thread, and maybe inside an op: the dispatch mode stays until the step ends."""
+        self._runtime.host.note_failure()
+        self._runtime.bus.drop_disabled()
+        self._once_started(partial(self._log_disabled, failure, error))
+
+    def _log_disabled(self, failure: PluginError, error: Exception) -> None:
+        """One cause gets one warning, however many plugins and ranks it touches."""
+        runtime = self._runtime
+        runtime.quorum.announce_failures()
+        if isinstance(error, Unsupported):
+            message = f"{error}. Training goes on without the checks that this rules out"
+            runtime.warn_once("unsupported", message)
+        runtime.events.muted.discard(failure.plugin)  # it may be in a step that runs again
+        log = runtime.events.logger(failure.plugin)
+        (log.info if isinstance(error, Unsupported | DroppedElsewhere) else log.warning)(
             "plugin_disabled",
             step=failure.step,
             hook=failure.hook,
             error=failure.args[-1],
-            traceback=trace,
+            traceback="".join(format_exception(error)),
             message=f"{failure}. Training goes on without it",
         )
 

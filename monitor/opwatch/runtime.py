@@ -28,6 +28,7 @@ from opwatch.gpu.budget import Budget
 from opwatch.hosting.decisions import Decisions
 from opwatch.hosting.host import Host
 from opwatch.hosting.late import LateDecisions
+from opwatch.hosting.quorum import Quorum
 from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import EARLY_STEPS, Rollback
@@ -74,6 +75,7 @@ class Runtime:
         self.bus = Bus(Calls(models))
         self.tape = Tape(self.bus.calls, lambda: self.machine.current)
         self.agreement = Agreement(models, data_group)
+        self.quorum = Quorum(self.host, self.agreement, lambda: events.launch_round)
         self.driver: Driver = GuessingDriver(self)
         self.feed = Feed(self, lambda: self.driver)
         self.labels = Labels(layout, self.log, self.feed.open_streams)
@@ -89,6 +91,7 @@ class Runtime:
             self.host,
             self._taps,
             self.agreement,
+            self.quorum,
             self._rollback,
             self._late if decides_late else None,
             lambda record: self.driver.can_repeat(record),
@@ -386,6 +389,7 @@ class Runtime:
         self._view = Step(record, self.machine, self._decisions, self.rerunner)
         self._retention = Retention(record, plan.kept_bytes, plan.releases_batches)
         self._summary.begin()
+        self.quorum.announce_failures()
         if plan.rewinds and not self._rollback.taken:
             self._rollback.take(split)
         self.host.call("on_step_begin", self._view)

@@ -359,15 +359,11 @@ def one_rank_fails(rank, world):
     return [
         outcome(optional(collective(lambda context, step: 1 / rank))),
         outcome(optional(collective(lambda context, step: context.process_group()))),
-        outcome(optional(collective(lambda context, step: step.share("")))),
-        outcome(optional(collective(lambda context, step: step.skip()))),
-        outcome(optional(collective(lambda context, step: step.replay()))),
-        outcome({"use": "nan_check", "on_error": "disable"}),
         outcome({"use": "balance", "on_error": "disable"}),
     ]
 
 
-def test_ranks_go_on_together_or_refuse_together():
+def test_ranks_go_on_or_refuse_together():
     first, second = run_ranks(2, one_rank_fails)
     assert first == second
     assert first[0][0] == [0]

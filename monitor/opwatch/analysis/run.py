@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 import re
 import warnings
@@ -68,6 +69,15 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {str(self.path)!r} with the views {', '.join(VIEWS)}>"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the report's page, in a frame that cannot reach the notebook."""
+        from opwatch.analysis.report import page, verdict
+
+        self._folder.check(["stats"])
+        content = html.escape(page.render(self._folder, verdict.reach(self._folder)).decode())
+        style = "width:100%;height:720px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -32,7 +32,10 @@ def run(
         list[str],
         typer.Argument(metavar="SCRIPT", help="The script, then its own arguments."),
     ],
-    config: Annotated[str, typer.Option("--config", "-c", metavar="FILE", help="The YAML config.")],
+    config: Annotated[
+        str | None,
+        typer.Option("--config", "-c", metavar="FILE", help="A YAML config. Optional."),
+    ] = None,
     overrides: Overrides = None,
     as_module: Annotated[
         bool, typer.Option("-m", "--module", help="SCRIPT is a module, as for python -m.")

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from opwatch.config.default import DEFAULT
 from opwatch.config.mistakes import Mistakes
 from opwatch.config.models import Handling, PluginEntry, RunConfig, Settings
 from opwatch.config.nodes import Node, from_python
@@ -22,6 +23,7 @@ from opwatch.config.validation import MAPPING, describe, validate
 from opwatch.errors import ConfigError
 from opwatch.hosting.registry import RESERVED, Registry, checked, options_model
 
+ConfigSource = str | PathLike[str] | Mapping[str, Any] | RunConfig | None
 # A key becomes a folder beside the run's .jsonl files.
 PLUGIN_KEY = r"^(?!.*\.jsonl$)[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$"
 
@@ -30,18 +32,16 @@ class NoOptions(BaseModel):
     pass
 
 
-def load_config(
-    source: str | PathLike[str] | Mapping[str, Any] | RunConfig, overrides: Sequence[str] = ()
-) -> RunConfig:
-    """The config in a YAML file or a dict, after `overrides` like `a.b=c`.
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
+    """The config in a YAML file or a dict, or else the default, after `overrides` like `a.b=c`.
 
     Raises one `ConfigError` with every mistake in it.
     """
     if isinstance(source, RunConfig):
         return load_config(source.resolved(), overrides) if overrides else source
     mistakes, folder = Mistakes(), None
-    if isinstance(source, Mapping):
-        root = from_python(source, mistakes)
+    if source is None or isinstance(source, Mapping):
+        root = from_python(DEFAULT if source is None else source, mistakes)
     elif isinstance(source, str | PathLike):
         root, folder = read_file(Path(source), mistakes), Path(source).absolute().parent
     else:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.discovery.index import Slot, TensorIndex
-from opwatch.errors import OpwatchError
 from opwatch.tensors.rng import Generator, is_generator
 
 _REFUSED = {
@@ -20,10 +19,10 @@ _REFUSED = {
 }
 
 
-def refuse_unsupported(module: nn.Module) -> None:
+def _unsupported(module: nn.Module) -> Iterator[str]:
     for kind in type(module).__mro__:
         if kind.__name__ in _REFUSED and kind.__module__.startswith(("torch.", "deepspeed.")):
-            raise OpwatchError(f"opwatch does not support {_REFUSED[kind.__name__]}")
+            yield _REFUSED[kind.__name__]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -45,7 +44,9 @@ class Member:
 class Models:
     """Holds modules weakly. With none given, a model is watched from its first use."""
 
-    def __init__(self, given: Sequence[nn.Module]) -> None:
+    def __init__(self, given: Sequence[nn.Module], refuse: Callable[[str], None]) -> None:
+        #: Is told of a set-up that opwatch does not support. It may return, and let training go on.
+        self.refuse = refuse
         self.given = list(given)
         self.members: dict[int, Member] = {}
         self.generation = 0  # grows whenever the set of modules may have changed
@@ -88,7 +89,8 @@ class Models:
         """Place a module that is being called and has no path yet."""
         inner = unwrap(module)
         if outermost:
-            refuse_unsupported(inner)
+            for what in _unsupported(inner):
+                self.refuse(what)
         if id(inner) not in self.members:
             top = self._top(inner)
             if id(top) in self.members or id(unwrap(top)) in self.members:
@@ -239,7 +241,8 @@ class Models:
         key = id(module)
         if key in self.members:
             return
-        refuse_unsupported(module)
+        for what in _unsupported(module):
+            self.refuse(what)
         inner = _torch.wrapped_by(module)
         ref = weakref.ref(module, lambda _: self._forget(key))
         self.members[key] = Member(ref, path, wrapper=inner is not None)

@@ -83,6 +83,11 @@ class Agreement:
             return not any(map(_torch.is_joined, ddps))
         return self._is_open() or self._data_group is not None or self._is_sharded()
 
+    @property
+    def ranks(self) -> list[int]:
+        """Those that agree, if any are tied."""
+        return dist.get_process_group_ranks(self._like() or dist.group.WORLD)
+
     def any(self, flags: Flags) -> Flags:
         """Whether each flag is raised on any rank."""
         return self._open().any(flags) if self.is_tied else flags
@@ -95,11 +100,14 @@ class Agreement:
 
     def _open(self) -> Channel:
         if self._channel is None or not self._is_open():
-            ddp: Any = next(iter(self._models.ddps), None)
-            group = new_group(None if ddp is None or self._is_sharded() else ddp.process_group)
+            group = new_group(self._like())
             device = collective_device(group, self._models.parameters().values())
             self._channel, self._world = Channel(group, device), dist.group.WORLD
         return self._channel
+
+    def _like(self) -> Any:
+        ddp: Any = next(iter(self._models.ddps), None)
+        return None if ddp is None or self._is_sharded() else ddp.process_group
 
     def _is_sharded(self) -> bool:
         if self._sharded is None or self._sharded[0] != self._models.generation:

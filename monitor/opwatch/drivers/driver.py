@@ -15,7 +15,6 @@ from opwatch.bus.calls import RUNS_EAGERLY, Arguments
 from opwatch.discovery.models import unwrap
 from opwatch.discovery.optimizers import parameters_of
 from opwatch.drivers.protocol import Core
-from opwatch.errors import OpwatchError
 from opwatch.recovery.controls import ManualUpdate, OptimizerUpdate, UpdateControl
 from opwatch.steps.machine import LoopEvent, State
 from opwatch.steps.passes import Loss
@@ -188,7 +187,7 @@ class Driver(ABC):
         while frame is not None and self.machine.steps_ended < _FIRST_STEPS:
             models.ran_compiled |= _torch.is_compile_wrapper(frame)
             if frame.f_globals.get("__name__", "").startswith("torch.distributed.pipelining"):
-                raise OpwatchError("opwatch does not support torch.distributed.pipelining")
+                models.refuse("torch.distributed.pipelining")
             frame = frame.f_back
         if models.ran_compiled and self.core.bus.calls.eager:
             self.core.warn_once("compiled_runs_eagerly", RUNS_EAGERLY)

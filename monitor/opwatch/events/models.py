@@ -178,9 +178,18 @@ class PluginDisabled(WarningEvent):
     """A plugin with `on_error: disable` has [failed](plugins.md#when-a-plugin-fails)."""
 
     event: Literal["plugin_disabled"]
+    level: Literal["warning", "info"] = Field(  # type: ignore[assignment]
+        description="`info` if the warning is another rank's, or is `unsupported`."
+    )
     hook: str = Field(description="Where it failed.")
     error: str = Field(description="The exception's type and text.")
     traceback: str = Field(description="Its traceback.")
+
+
+class Unsupported(WarningEvent):
+    """The [set-up](limits.md#refused-setups) rules out plugins that have `on_error: disable`."""
+
+    event: Literal["unsupported"]
 
 
 class UncertainBatch(WarningEvent):

@@ -79,6 +79,10 @@ class EventLog:
     def world_size(self) -> int:
         return self._current().launch.world_size
 
+    @property
+    def launch_round(self) -> int:
+        return self._current().launch.round
+
     def logger(self, plugin: str | None) -> FilteringBoundLogger:
         """The logger of a plugin, or the core's. It ignores structlog's global configuration."""
         processors = [structlog.processors.format_exc_info, partial(self._record, plugin)]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from opwatch import _torch
-from opwatch.errors import OpwatchError
+from opwatch.errors import Unsupported
 from opwatch.gpu.structs import layout_checks
 
 # No fused multiply-add, so that a kernel rounds as its PyTorch reference does.
@@ -47,12 +47,12 @@ _options = _LaunchOptions()
 def import_cupy() -> Any:
     """CuPy, or an error that names the extra to install."""
     if torch.version.hip:
-        raise OpwatchError("opwatch does not support ROCm: its kernels are written for CUDA")
+        raise Unsupported("opwatch does not support ROCm: its kernels are written for CUDA")
     try:
         import cupy
     except ImportError as error:
         major = (torch.version.cuda or "13").partition(".")[0]
-        raise OpwatchError(
+        raise Unsupported(
             f"opwatch needs CuPy to read CUDA tensors: pip install 'opwatch[cuda{major}]' ({error})"
         ) from None
     return cupy

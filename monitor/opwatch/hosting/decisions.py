@@ -13,6 +13,7 @@ from opwatch.errors import OpwatchError
 from opwatch.hosting.guard import running
 from opwatch.hosting.host import Host
 from opwatch.hosting.late import LateDecisions
+from opwatch.hosting.quorum import Quorum
 from opwatch.recovery.controls import UpdateControl
 from opwatch.recovery.rollback import Rollback
 from opwatch.scan.norms import GradientNorms
@@ -35,6 +36,7 @@ class Decisions:
         host: Host,
         taps: Taps,
         agreement: Agreement,
+        quorum: Quorum,
         rollback: Rollback,
         late: LateDecisions | None,
         can_repeat: Callable[[StepRecord], bool],
@@ -43,7 +45,7 @@ class Decisions:
         clips_unseen: Callable[[], bool],
     ) -> None:
         self._machine, self._host, self._taps = machine, host, taps
-        self._agreement, self._rollback = agreement, rollback
+        self._agreement, self._quorum, self._rollback = agreement, quorum, rollback
         self._can_repeat, self._warn = can_repeat, warn
         self._late, self._summary, self._clips_unseen = late, summary, clips_unseen
         self._total: list[TotalNorm | None] = []  # of the update in hand, once it is worked out
@@ -130,6 +132,7 @@ class Decisions:
             self._summary.add_update(control.optimizer, self._total_norm())
         finally:
             self._collecting = None
+        checks.seats = self._quorum.seats()
         return checks
 
     def _leave_to_device(
@@ -169,7 +172,7 @@ class Decisions:
     # The plugins' side
 
     def skip(self, record: StepRecord) -> None:
-        _needs_every_rank("skip")
+        self._quorum.meet(running.get())
         if record.updates_in_backward and not record.over:
             raise OpwatchError("cannot skip a step whose optimizer updates during backward")
         too_late = (
@@ -193,12 +196,13 @@ class Decisions:
         )
 
     def check(self, flag: Flag, decide: Decide, withholds: bool) -> None:
-        _needs_every_rank("check")
-        decide = _guarded("check", decide)
+        guard, decide = running.get(), _guarded("check", decide)
         can_wait = is_on_gpu(flag) or self._agreement.is_tied or (withholds and self._late)
         if self._collecting is not None and can_wait:
-            self._collecting.add(flag, decide, withholds)
+            self._quorum.seat(guard)
+            self._collecting.add(flag, decide, withholds, guard)
         else:
+            self._quorum.meet(guard)
             decide(bool(self._agreement.any([flag])[0]))
 
     def gradient_norms(self) -> GradientNorms:
@@ -240,7 +244,7 @@ class Decisions:
         return self._late is None or not self._late.is_pending(record) or self._late.was_withheld()
 
     def share(self, text: str) -> list[str]:
-        _needs_every_rank("share")
+        self._quorum.meet(running.get())
         return self._agreement.share(text)
 
     def overflowed(self, record: StepRecord) -> bool:
@@ -256,7 +260,7 @@ class Decisions:
         return can_rewind and self._can_repeat(record)
 
     def replay(self, record: StepRecord, otherwise: Callable[[], None] | None) -> bool:
-        _needs_every_rank("replay")
+        self._quorum.meet(running.get())
         if self.can_replay(record):
             self._machine.request(record, Decision.REPLAY)
             self._otherwise = None if otherwise is None else _guarded("replay", otherwise)
@@ -266,11 +270,6 @@ class Decisions:
 def _asker() -> str:
     guard = running.get()
     return "a plugin" if guard is None else guard.key
-
-
-def _needs_every_rank(method: str) -> None:
-    if (guard := running.get()) is not None:
-        guard.needs_every_rank(f"calls step.{method}()")
 
 
 def _guarded(method: str, callback: Callable[..., None]) -> Callable[..., None]:

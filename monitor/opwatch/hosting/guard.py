@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -23,7 +22,7 @@ running: ContextVar[Guard | None] = ContextVar("running", default=None)
 class Guard:
     """Stands between the monitor and one plugin's code.
 
-    An `optional` plugin is disabled by its first exception: `disable` gets it, with its traceback.
+    An `optional` plugin is disabled by its first exception: `disable` gets both.
     """
 
     def __init__(
@@ -31,7 +30,7 @@ class Guard:
         key: str,
         optional: bool,
         step: Callable[[], int],
-        disable: Callable[[PluginError, str], None],
+        disable: Callable[[PluginError, Exception], None],
     ) -> None:
         self.key, self.optional = key, optional
         #: What disabled the plugin. It holds no frame, and so no tensor.
@@ -71,7 +70,7 @@ class Guard:
         with self._lock:  # several of autograd's threads can fail at once
             if self.failure is None:
                 self.failure = PluginError(self.key, hook, step, problem)
-                self._disable(self.failure, "".join(traceback.format_exception(error)))
+                self._disable(self.failure, error)
 
     def needs_every_rank(self, action: str) -> None:
         """Refuse what the other ranks would wait for, or part over, if one rank left it out."""

@@ -29,7 +29,7 @@ class Host:
     def __init__(self) -> None:
         self.plan = Plan.of(())
         self._plugins: dict[str, Hosted] = {}
-        self._outdated = False
+        self._outdated = self.any_failed = False
         self._closed: set[str] = set()
 
     def add(self, guard: Guard, make: Callable[[], Any]) -> None:
@@ -53,8 +53,12 @@ class Host:
             hooks = {hook: wrap(hook, each) for hook, each in plugin.hooks.items()}
             self._put(replace(plugin, hooks=hooks))
 
-    def outdate(self) -> None:
-        self._outdated = True
+    def note_failure(self) -> None:
+        self._outdated = self.any_failed = True
+
+    def disable_all(self, error: Exception) -> None:
+        for plugin in list(self._plugins.values()):
+            plugin.guard.failed("on_start", error)
 
     def replan(self) -> Plan:
         if self._outdated:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from opwatch import patching
 from opwatch.batches.draws import RecentDraws
-from opwatch.config import load_config
+from opwatch.config import ConfigSource, load_config
 from opwatch.drivers import loaders
 from opwatch.errors import OpwatchError
 from opwatch.integrations._relay import Entry
@@ -42,9 +41,9 @@ _ADVICE = "Have the dataset and its collate_fn put it in the batch that training
 
 
 class OpwatchCallback(Callback):
-    """Watches each `fit()`. `config` is the path of a YAML file, or a dict."""
+    """Watches each `fit()`. `config` is the path of a YAML file, a dict, or left out."""
 
-    def __init__(self, config: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+    def __init__(self, config: ConfigSource = None) -> None:
         #: The monitor of the training in progress, or else of the last one.
         self.monitor: Monitor | None = None
         load_config(config)  # a mistake shows now; a spawned rank reads it for itself

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from opwatch.batches.draws import LOOKAHEAD, RecentDraws
-from opwatch.config import load_config
+from opwatch.config import ConfigSource, load_config
 from opwatch.errors import ConfigError, OpwatchError
 from opwatch.integrations._columns import Carrier, is_carried, prompts_in, unload
 from opwatch.integrations._relay import Entry
@@ -36,14 +35,12 @@ _ADVICE = (
 
 
 class OpwatchCallback(TrainerCallback):
-    """Watches each `train()`. `config` is the path of a YAML file, or a dict.
+    """Watches each `train()`. `config` is the path of a YAML file, a dict, or left out.
 
     Pass it in `Trainer(callbacks=[...])`. For `trainer.add_callback()`, also give it `trainer`.
     """
 
-    def __init__(
-        self, config: str | os.PathLike[str] | Mapping[str, Any], trainer: Trainer | None = None
-    ) -> None:
+    def __init__(self, config: ConfigSource = None, trainer: Trainer | None = None) -> None:
         #: The monitor of the training in progress, or else of the last one.
         self.monitor: Monitor | None = None
         self._config = load_config(config)

@@ -1,0 +1,11 @@
+"""The config of a run that is given none."""
+
+from typing import Any
+
+#: Nobody asked for these checks, so none of them may stop a run by failing.
+DEFAULT: dict[str, Any] = {
+    "decide": "late",
+    "plugins": {
+        "nan_check": {"mode": "replay", "on_error": "disable"},
+    },
+}
