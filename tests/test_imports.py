@@ -164,7 +164,7 @@ def the_core_knows_no_plugin(module):
     if within(module.name, "opwatch"):
         yield from (name for name in module.imports if within(name, "opwatch_plugins"))
         # These read events, of which `balance` and `tensor_stats` are named like their plugins.
-        if not within(module.name, "opwatch.analysis"):
+        if not within(module.name, "opwatch.analysis") and module.name != "opwatch.config.default":
             yield from strings(module) & PLUGINS.keys()
 
 

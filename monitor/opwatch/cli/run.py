@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -50,6 +52,7 @@ def run(
 
     find = Script.from_module if as_module else Script.from_path
     raised: list[object] = []
+    monitor, process = None, os.getpid()
     try:
         script = find(command[0], command[1:])
         monitor = opwatch.Monitor(settings)
@@ -75,9 +78,19 @@ def run(
         if isinstance(error, KeyboardInterrupt):
             sys.exit(status.INTERRUPTED)
         sys.exit(status.FINDING if raised or _follows_finding(error) else status.SCRIPT_FAILED)
+    finally:
+        if monitor is not None and monitor._runtime.events.rank == 0 and os.getpid() == process:
+            _say_verdict(monitor.run_dir)
     if raised:
-        say(f"stopped by a finding; the events are in {monitor.run_dir}")
+        say(f"stopped by a finding; the events are in {monitor and monitor.run_dir}")
         sys.exit(status.FINDING)
+
+
+def _say_verdict(run_dir: Path) -> None:
+    from opwatch.analysis.report.closing import closing_words
+
+    with suppress(opwatch.OpwatchError):  # a log that could not be written has had its warning
+        say(closing_words(run_dir))
 
 
 def select_gpus(config: RunConfig) -> RunConfig:
