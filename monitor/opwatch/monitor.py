@@ -224,15 +224,17 @@ class Monitor:
             message = f"{error}. Training goes on without the checks that this rules out"
             runtime.warn_once("unsupported", message)
         runtime.events.muted.discard(failure.plugin)  # it may be in a step that runs again
-        log = runtime.events.logger(failure.plugin)
-        (log.info if isinstance(error, Unsupported | DroppedElsewhere) else log.warning)(
-            "plugin_disabled",
+        log = runtime.events.logger(failure.plugin).bind(
             step=failure.step,
             hook=failure.hook,
             error=failure.args[-1],
             traceback="".join(format_exception(error)),
             message=f"{failure}. Training goes on without it",
         )
+        if isinstance(error, Unsupported | DroppedElsewhere):
+            log.info("plugin_disabled")
+        else:
+            log.warning("plugin_disabled")
 
     def _close(self, error: BaseException | None) -> None:
         """Every plugin is closed and every hook removed, whichever of them raises."""

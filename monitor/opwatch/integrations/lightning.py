@@ -167,7 +167,7 @@ class _Lent(OpwatchCallback):
     """Under `opwatch run`, whose monitor outlasts the training."""
 
     def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor._config)  # type: ignore[arg-type]
+        super().__init__(monitor._config)
         self._running = monitor
 
 

@@ -245,7 +245,7 @@ class _Lent(OpwatchCallback):
     """Under `opwatch run`, whose monitor outlasts the training."""
 
     def __init__(self, monitor: Monitor, trainer: Trainer) -> None:
-        super().__init__(monitor._config, trainer)  # type: ignore[arg-type]
+        super().__init__(monitor._config, trainer)
         self._running = monitor
 
 

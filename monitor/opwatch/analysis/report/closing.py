@@ -45,7 +45,8 @@ def _summary(verdict: Row, is_whole: bool) -> str:
     }
     found = ", ".join(counted(int(count), noun) for noun, count in counts.items() if count)
     is_checked = is_whole and verdict["plugins"] and steps["count"]
-    return "; ".join(filter(None, [ran, found or (is_checked and "no trouble was found")]))
+    found = found or ("no trouble was found" if is_checked else "")
+    return f"{ran}; {found}" if found else ran
 
 
 def _troubles(verdict: Row) -> Iterator[tuple[str, str]]:
