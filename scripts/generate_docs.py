@@ -117,7 +117,19 @@ def pages() -> dict[Path, str]:
     blocks = {"config_reference.md": config_page(), "event_reference.md": event_page()}
     found = {ROOT / "docs" / name: "\n\n".join(page) + "\n" for name, page in blocks.items()}
     architecture = ROOT / "docs/architecture.md"
-    return found | {architecture: _filled(architecture, states=states(), patches=patches())}
+    found[architecture] = _filled(architecture, states=states(), patches=patches())
+    benchmarks = ROOT / "docs/benchmarks.md"
+    return found | {benchmarks: _filled(benchmarks, **results())}
+
+
+def results() -> dict[str, str]:
+    """Each benchmark's table, with where its figures come from."""
+    tables = tomllib.loads((ROOT / "benchmarks/results.toml").read_text(encoding="utf-8"))
+    origin = "`{command}`; {hardware}; {date}; opwatch {version}."
+    return {
+        name: f"{_table(each['rows'][0], each['rows'][1:])}\n\n{origin.format_map(each)}"
+        for name, each in tables.items()
+    }
 
 
 def states() -> str:
