@@ -1,6 +1,7 @@
 """Sets up .venv in this clone, then runs something in it. Needs only Python 3.11 or newer.
 
 python3 scripts/dev.py demo
+python3 scripts/dev.py install
 python3 scripts/dev.py test [PYTEST ARGS...]
 """
 
@@ -36,7 +37,7 @@ def install(purpose: str, *pip_calls: list[object]) -> None:
     if not any(BIN.glob("pip*")):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     for arguments in pip_calls:
-        python("-m", "pip", "install", *arguments)
+        python("-m", "pip", "install", "--no-compile", *arguments)  # most files are never imported
     for outdated in VENV.glob(f"installed-{purpose}-*"):
         outdated.unlink()
     stamp.touch()
@@ -48,14 +49,15 @@ def main(command: str = "", *arguments: str) -> None:
     if command == "demo":
         install("demo", ["--editable", ".", "--constraint", REQUIREMENTS])
         python("-m", "opwatch", "demo", *arguments)
-    elif command == "test":
+    elif command in ("install", "test"):
         install(
             "test",
             ["--editable", ".", "--requirement", REQUIREMENTS],
             ["--no-deps", "--requirement", WITHOUT_DEPENDENCIES],
         )
-        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
-        python("-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile", *arguments)
+        if command == "test":
+            os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+            python("-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile", *arguments)
     else:
         print(__doc__, file=sys.stderr)
         sys.exit(2)
