@@ -37,7 +37,7 @@ def install(purpose: str, *pip_calls: list[object]) -> None:
     if not any(BIN.glob("pip*")):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     for arguments in pip_calls:
-        python("-m", "pip", "install", "--no-compile", *arguments)  # most files are never imported
+        python("-m", "pip", "install", *arguments)
     for outdated in VENV.glob(f"installed-{purpose}-*"):
         outdated.unlink()
     stamp.touch()
