@@ -47,7 +47,8 @@ def test_the_tutorial(cli, own_imports, tmp_path):  # noqa: F811
             assert text in "".join(printed)
     _, first_run, query, listing, second_run = printed
     assert query.count("param_grad:0.weight") == 5
-    assert len(read_events("runs/first", "large_gradient")) == first_run.count("warning") == 1
+    assert len(read_events("runs/first", "large_gradient")) == 1
+    assert first_run.count("opwatch: warning") == 1
     assert "largest_gradient (opwatch-largest-gradient 0.1.0)" in listing
     assert "warning (largest_gradient, step 3)" in second_run
 
