@@ -42,7 +42,7 @@ LAYERS = [
     "recovery bundle analysis",
     "hookspec",
     "hosting",
-    "drivers config",
+    "drivers config termination",
     "runtime",
     "monitor",
     "testing integrations plugin",

@@ -1,7 +1,7 @@
 """The plugin contract. A plugin implements the hooks it needs and marks each with `hookimpl`.
 
-Plugins run in the order of the config. Hooks run on the training thread, except `on_op`, and
-the ops that a hook runs itself stay off the bus.
+Plugins run in the order of the config. Hooks run on the training thread, except `on_op` and
+`on_event`, and the ops that a hook runs itself stay off the bus.
 """
 
 from __future__ import annotations
@@ -105,17 +105,26 @@ def on_step_end(step: Step) -> None:
 
 
 @hookspec
+def on_event(event: dict[str, Any]) -> None:
+    """This rank has logged `event`, which is the line of its log. Do not change what it holds.
+
+    Fires on the thread that logged it, for `start` before `on_start`, and for `end` after
+    `on_close`. What a plugin logs from this hook goes only to the other plugins' `on_event`.
+    """
+
+
+@hookspec
 def stats_for_loggers() -> Iterable[Mapping[str, Any]] | None:
-    """A trainer is about to log. Return the latest statistics that are in no event, each once.
+    """Loggers are about to be fed. Return the latest statistics that are in no event, each once.
 
     A record has `step`, `name` and the other fields that a `_stats` event would have. Fires only
-    under a trainer's callback, on rank 0, and for the last time after `on_close`.
+    on rank 0, under a trainer's callback or a plugin with a `Relay`, and maybe after `on_close`.
     """
 
 
 @hookspec
 def on_checkpoint() -> None:
-    """`monitor.state_dict()` was called. Write out what is held back of the finished steps.
+    """`monitor.state_dict()` was called, or SIGTERM came. Write out the finished steps' records.
 
     Fires before `state_dict`, at any point between `on_start` and `on_close`, and maybe on one
     rank alone. Undoing a step does not fire it.

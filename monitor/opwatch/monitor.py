@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -28,9 +29,11 @@ from opwatch.gpu.budget import Budget
 from opwatch.hosting.context import Context, Resources
 from opwatch.hosting.guard import Guard
 from opwatch.runtime import Runtime
+from opwatch.termination import Termination
 from opwatch.text import did_you_mean
 
 STATE_VERSION = 1
+_TERMINATED = "SIGTERM"
 T = TypeVar("T")
 _attached: list[Monitor] = []
 
@@ -74,6 +77,10 @@ class Monitor:
         )
         self._runtime: Runtime = runtime
         self._patches: Patches | None = None
+        self._termination = Termination(
+            runtime.bus.suspended, self._hear_sigterm, partial(self._log_end, _TERMINATED)
+        )
+        self._ending, self._has_ended = threading.RLock(), False
         resources = Resources(
             events,
             layout,
@@ -84,6 +91,7 @@ class Monitor:
             budget,
             data_group,
             runtime.rerunner,
+            runtime.relays,
         )
         for key, entry in settings.plugins.items():
             guard = Guard(key, entry.on_error == "disable", self._step_index, self._disable)
@@ -123,10 +131,7 @@ class Monitor:
         trains = runtime.bus.calls.on_training_thread() or _torch.current_node() is not None
         with runtime.bus.suspended() if trains else runtime.bus.suspended.exclusive():
             step = machine.index + (machine.step is not None and bool(machine.step.updated))
-            if runtime.attached:
-                runtime.catch_up()
-                with runtime.events.unmuted():  # a rewound step must not silence earlier ones
-                    runtime.host.call("on_checkpoint")
+            runtime.write_out()
             return {"version": STATE_VERSION, "step": step, "plugins": runtime.host.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -162,6 +167,8 @@ class Monitor:
             _attached.append(self)
             undo.callback(_attached.clear)
             runtime.log.info("start", config=self._config.resolved(), **facts.describe_run())
+            self._termination.install()
+            undo.callback(self._termination.remove)
             self._undo = undo.pop_all()
         try:
             for log in self._unlogged:
@@ -241,15 +248,27 @@ class Monitor:
         runtime, undo = self._runtime, self._undo
         assert undo is not None
         with runtime.bus.suspended(), undo:
-            undo.push(lambda kind, late, traceback: self._log_end(late or error))
+            undo.push(lambda kind, late, traceback: self._log_end(self._words(late or error)))
             for key in reversed(runtime.host.instances):
                 undo.callback(runtime.host.close, key, error)
             undo.callback(runtime.feed.close)
             runtime.detach()
 
-    def _log_end(self, error: BaseException | None) -> None:
-        text = None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
-        self._runtime.log.info("end", steps=self._runtime.machine.steps_ended, error=text)
+    def _hear_sigterm(self) -> None:
+        if self._runtime.attached:
+            self._runtime.warn_once("sigterm", "got SIGTERM; writing out what is buffered")
+            self._runtime.write_out()
+
+    def _words(self, error: BaseException | None) -> str | None:
+        if isinstance(error, SystemExit) and self._termination.has_come:
+            return _TERMINATED  # the script's handler has left, and nothing has failed
+        return None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
+
+    def _log_end(self, error: str | None) -> None:
+        with self._ending:  # SIGTERM logs it from another thread
+            if not self._has_ended:
+                self._has_ended = True
+                self._runtime.log.info("end", steps=self._runtime.machine.steps_ended, error=error)
 
     def _require_attached(self, action: str) -> Patches:
         if self._patches is None or not self._runtime.attached:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from opwatch.gpu.slots import Slots as Slots
     from opwatch.gpu.structs import cuda_struct as cuda_struct
     from opwatch.hosting.context import Context as Context
+    from opwatch.hosting.relay import Relay as Relay
     from opwatch.recovery.trial import ModelCall as ModelCall
     from opwatch.scan.alarm import Alarm as Alarm
     from opwatch.scan.norms import GradientNorms as GradientNorms
@@ -68,6 +69,7 @@ _HOMES = {
     "Quota": "files.spool",
     "Readout": "gpu.readout",
     "ReadoutQueue": "gpu.readout",
+    "Relay": "hosting.relay",
     "Rows": "batches.rows",
     "Sample": "batches.samples",
     "ScanResults": "scan.scanner",

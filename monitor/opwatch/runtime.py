@@ -26,9 +26,11 @@ from opwatch.errors import OpwatchError, PluginError
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
 from opwatch.hosting.decisions import Decisions
+from opwatch.hosting.event_hook import EventHook
 from opwatch.hosting.host import Host
 from opwatch.hosting.late import LateDecisions
 from opwatch.hosting.quorum import Quorum
+from opwatch.hosting.relay import Relays
 from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import EARLY_STEPS, Rollback
@@ -72,6 +74,8 @@ class Runtime:
         self.log = events.logger(None)
         self.machine: StepMachine = Machine(index, Pass, self)
         self.current, self.host = Current(), Host()
+        self.relays = Relays(self.host)
+        events.subscribers.append(EventHook(self.host, events))
         self.bus = Bus(Calls(models))
         self.tape = Tape(self.bus.calls, lambda: self.machine.current)
         self.agreement = Agreement(models, data_group)
@@ -185,6 +189,13 @@ class Runtime:
         alone = self.bus.calls.on_training_thread() and not self.agreement.is_tied
         self._late.resolve(if_withheld=alone and not self.machine.busy)
         self._step_events.flush()
+
+    def write_out(self) -> None:
+        """Have everything about the finished steps reach its file."""
+        if self.attached:
+            self.catch_up()
+            with self.events.unmuted():  # a rewound step must not silence earlier ones
+                self.host.call("on_checkpoint")
 
     def detach(self) -> None:
         self.bus.calls.training_thread = 0

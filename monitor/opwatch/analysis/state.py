@@ -7,7 +7,7 @@ from typing import Literal
 
 from opwatch.analysis.folder import Folder
 
-INTERRUPTED = "starts_with(data->>'error', 'KeyboardInterrupt')"
+INTERRUPTED = "regexp_matches(data->>'error', '^(KeyboardInterrupt|SIGTERM$)')"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class RunState:
 def state_of(folder: Folder) -> RunState:
     ends = folder.database.rows(
         f"""SELECT rank, data->>'error' AS error, {INTERRUPTED} AS interrupted FROM log
-        WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY timestamp""",
+        WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY interrupted, timestamp""",
         folder.attempts[-1],
     )
     ended = {end["rank"] for end in ends}
@@ -29,7 +29,9 @@ def state_of(folder: Folder) -> RunState:
     killed = [rank for rank, alive in others.items() if alive is False]
     # A job does not outlive one of its ranks, so one that is seen to be gone speaks for the unseen.
     alive = True if any(others.values()) else False if killed or not others else None
-    if failed := next((end for end in ends if end["error"]), None):
+    failed = next((end for end in ends if end["error"]), None)
+    # A launcher terminates the other ranks when one is killed, which is then what happened.
+    if failed and not (killed and failed["error"] == "SIGTERM"):
         status: Literal["interrupted", "failed"]
         status = "interrupted" if failed["interrupted"] else "failed"
         return RunState(status, failed["error"], alive, killed)

@@ -80,7 +80,9 @@ class End(BaseModel):
     event: Literal["end"]
     level: Literal["info"]
     steps: int = Field(description="How many steps have ended in this attempt.")
-    error: str | None = Field(description="The first line of the exception that ended the run.")
+    error: str | None = Field(
+        description="The first line of the exception that ended the run, or `SIGTERM`."
+    )
 
 
 class Nonfinite(BaseModel):
@@ -250,6 +252,12 @@ class StateNotSaved(WarningEvent):
     """A plugin's state is left out of a [trainer](trainers.md)'s checkpoint, lest it not load."""
 
     event: Literal["state_not_saved"]
+
+
+class Sigterm(WarningEvent):
+    """The process got [SIGTERM](events.md#the-run-folder)."""
+
+    event: Literal["sigterm"]
 
 
 class EventsLost(WarningEvent):

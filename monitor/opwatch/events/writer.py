@@ -89,6 +89,13 @@ class EventLog:
         logger: FilteringBoundLogger = _BoundLogger(None, processors, {})
         return logger
 
+    def line(self, event: Event) -> dict[str, Any]:
+        """The event as it stands in the file."""
+        line = self._head(event)
+        for key, value in event.fields.items():
+            line[key if line.get(key, value) == value else f"{key}_"] = value
+        return line
+
     @contextmanager
     def unmuted(self) -> Iterator[None]:
         muted, self.muted = self.muted, set()
@@ -183,14 +190,11 @@ class EventLog:
         )
 
     def _append(self, event: Event) -> None:
-        line = self._head(event)
-        for key, value in event.fields.items():
-            line[key if line.get(key, value) == value else f"{key}_"] = value
         if self._file is None:
             run_dir = self._member.attempt.run_dir
             run_dir.mkdir(parents=True, exist_ok=True)
             self._file = LineFile(events_path(run_dir, self._member.launch.rank))
-        self._file.append(_encode(line))
+        self._file.append(_encode(self.line(event)))
         if self._closed:
             self._close_file()
 

@@ -26,6 +26,7 @@ from opwatch.gpu.slots import Slots
 from opwatch.hosting.guard import Guard
 from opwatch.hosting.host import Host
 from opwatch.hosting.plan import When
+from opwatch.hosting.relay import Relay, Relays
 from opwatch.recovery.rerun import Rerunner
 from opwatch.steps.passes import Pass
 from opwatch.steps.step import Rerun, StepMachine
@@ -48,6 +49,7 @@ class Resources:
     budget: Budget
     data_group: Any
     rerunner: Rerunner
+    relays: Relays
 
 
 class Context:
@@ -185,6 +187,10 @@ class Context:
             action=action,
             **more,
         )
+
+    def relay(self) -> Relay:
+        """A new one, which turns the events that it is shown into what loggers take."""
+        return Relay(self._run.relays)
 
     # Standing requests
 

@@ -16,7 +16,8 @@ from opwatch.config import RunConfig
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.trainer import TrainerDriver
 from opwatch.errors import ConfigError, NonFiniteError
-from opwatch.integrations._relay import Entry, Relay
+from opwatch.events.writer import Event
+from opwatch.hosting.relay import Entry, Relay
 from opwatch.integrations._saving import State
 from opwatch.monitor import Monitor
 
@@ -24,7 +25,8 @@ from opwatch.monitor import Monitor
 class Session:
     """`publish` gets a step's index and its entry, on rank 0 alone.
 
-    Given a monitor that is running, it only borrows that, and the loggers get nothing.
+    Given a monitor that is running, it only borrows that, and the loggers get nothing but what
+    a plugin's relay holds for them.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class Session:
         self.monitor, self.runtime = config, config._runtime
         self._driver, self._draws = TrainerDriver(self.runtime), draws
         self.undo = ExitStack()  # of what the callback changes in the trainer
-        self._publish, self._relay = publish, Relay()
+        self._publish, self._relay = publish, Relay(self.runtime.relays)
         self._published_at = step
         self._first_step = 0  # what the monitor calls the trainer's step 0
         self._checked = False
@@ -59,9 +61,13 @@ class Session:
                     "monitor.batches()"
                 )
             runtime.driver = self._driver
-            runtime.events.subscribers.append(self._relay.see)
+            runtime.events.subscribers.append(self._see)
             self.monitor.__enter__()
         self.undo.enter_context(self._draws.listening())
+
+    def _see(self, event: Event) -> None:
+        if (event.name, event.plugin) != ("step", None):  # the trainer logs its own
+            self._relay.see(self.runtime.events.line(event))
 
     def _take_over(self) -> None:
         """After earlier training the steps count on, so that no two have the same number."""
@@ -74,6 +80,7 @@ class Session:
             runtime.go_to(self._first_step + step)
         self._driver.had_backward = runtime.driver.had_backward
         runtime.driver, runtime.feed.leaves_loaders = self._driver, True
+        runtime.relays.has_trainer = True
 
     def _hand_back(self, error: BaseException | None) -> None:
         runtime = self.runtime
@@ -83,6 +90,7 @@ class Session:
                     self._driver.finish()
         finally:
             runtime.driver, runtime.feed.leaves_loaders = GuessingDriver(runtime), False
+            runtime.relays.has_trainer = False
             runtime.driver.had_backward = self._driver.had_backward
 
     def stop(self, error: BaseException | None) -> None:
@@ -97,7 +105,8 @@ class Session:
             raise
         finally:
             if isinstance(error, NonFiniteError) and error.finding.rank != self.runtime.events.rank:
-                self._relay.add(error.finding)
+                told = {"event": "nonfinite", "level": "error", "message": str(error.finding)}
+                self._relay.see(told | {"step": error.finding.step})
             # After an error the other ranks may never answer.
             self._send(statistics=True, together=error is None)
 
@@ -185,18 +194,15 @@ class Session:
         self._send(statistics=True, together=True)
 
     def _send(self, statistics: bool, together: bool) -> None:
+        runtime, is_first = self.runtime, self.runtime.events.rank == 0
+        relays, share = [self._relay], runtime.agreement.share if together else None
         if self._is_borrowed:
-            return
-        host = self.runtime.host
-        with self.runtime.bus.suspended():
-            if statistics and self.runtime.events.rank == 0:
-                for guard, ask in host.having("stats_for_loggers"):
-                    guard.call("stats_for_loggers", self._relay.collect, guard.key, ask)
-            entries = self._relay.take(
-                statistics, self.runtime.agreement.share if together else None
-            )
-            for step, entry in entries.items() if self.runtime.events.rank == 0 else ():
-                self._publish(step, entry)
+            relays, share = [each for each in runtime.relays.all if each.for_trainer], None
+        with runtime.bus.suspended():
+            for relay in relays:
+                entries = relay.take(statistics and is_first, share)
+                for step, entry in entries.items() if is_first else ():
+                    self._publish(max(step - self._first_step, 0), entry)
 
     def _missing(self, batch: Batch) -> dict[str, str]:
         named = {"sample_id": batch.layout.sample_id, "sample_content": batch.layout.sample_content}

@@ -17,7 +17,7 @@ from opwatch.batches.draws import RecentDraws
 from opwatch.config import ConfigSource, load_config
 from opwatch.drivers import loaders
 from opwatch.errors import OpwatchError
-from opwatch.integrations._relay import Entry
+from opwatch.hosting.relay import Entry
 from opwatch.integrations._saving import State, saved_state
 from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap

@@ -18,8 +18,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from opwatch.batches.draws import LOOKAHEAD, RecentDraws
 from opwatch.config import ConfigSource, load_config
 from opwatch.errors import ConfigError, OpwatchError
+from opwatch.hosting.relay import Entry
 from opwatch.integrations._columns import Carrier, is_carried, prompts_in, unload
-from opwatch.integrations._relay import Entry
 from opwatch.integrations._saving import State, saved_state
 from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
