@@ -13,16 +13,17 @@ import pytest
 
 import opwatch
 import opwatch.plugin
-from api_pages import Page, bare
+from references.api import promises
 from support import ROOT
 
 PRIVATE_TORCH = "opwatch._torch"
 PUBLIC = {f"opwatch.{name}" for name in opwatch.__all__}
 PUBLIC |= {f"opwatch.plugin.{name}" for name in opwatch.plugin.__all__}
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["opwatch"]
-# The classes that docs/api.md shows without arguments, and so leaves to opwatch to make.
 MADE_BY_OPWATCH = {
-    bare(name) for name in Page(ROOT / "docs/api.md").imports["opwatch.plugin"] if "(" not in name
+    each.name
+    for each in promises()
+    if each.module == "opwatch.plugin" and isinstance(each.value, type) and not each.constructed
 } - {"Finding"}
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}

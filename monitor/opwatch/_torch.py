@@ -27,7 +27,7 @@ _C: Any = torch._C
 
 # Devices
 
-# The handle of the current stream, without building a `torch.cuda.Stream` (0.1 us against 5).
+#: The handle of a GPU's current stream, without the cost of a `torch.cuda.Stream`.
 raw_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 
 # Dispatch
@@ -38,7 +38,7 @@ no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 # A context in which `torch.func` transforms do not wrap new tensors.
 no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 
-# How many dispatch modes see this thread's ops now.
+#: How many dispatch modes see this thread's ops now.
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 # Whether a `__torch_function__`, of one of these arguments or of a mode, would see a call.
@@ -580,7 +580,7 @@ _groups_made: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
 
 
 def process_groups() -> list[torch.distributed.ProcessGroup]:
-    """Every group that this rank is in."""
+    """Every process group that this rank is in."""
     return list(torch.distributed.distributed_c10d._world.pg_map)
 
 

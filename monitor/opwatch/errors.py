@@ -26,18 +26,20 @@ class DroppedElsewhere(OpwatchError):
 
 
 class NonFiniteError(OpwatchError):
-    """A NaN or an infinity did damage. `finding` says where it was born."""
+    """A NaN or an infinity did damage."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)  # in `args`, so that the error crosses process boundaries
+        #: The `Finding` that says where it was born.
         self.finding = finding
 
 
 class PluginError(OpwatchError):
-    """A plugin's code raised. `__cause__` is its exception, with the traceback."""
+    """A plugin's code raised. `__cause__` is its exception."""
 
     def __init__(self, plugin: str, hook: str, step: int, problem: str) -> None:
         super().__init__(plugin, hook, step, problem)
+        #: The plugin's key, and where it failed.
         self.plugin, self.hook, self.step = plugin, hook, step
 
     def __str__(self) -> str:

@@ -16,8 +16,9 @@ _SHOWN = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """docs/event_reference.md describes each field."""
+    """Where a NaN or an infinity was born. Only `step`, `rank`, `phase` and `kind` are required."""
 
+    #: The fields of the event [`nonfinite`](event_reference.md#nonfinite).
     step: int
     rank: int
     phase: Literal["forward", "backward", "optimizer", "input"]
@@ -55,7 +56,7 @@ class Finding:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Finding:
-        """From `to_dict`, or from a `nonfinite` event."""
+        """Make one from `to_dict()` or from a `nonfinite` event."""
         known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
         known["values"] = [float(value) for value in known.get("values", ())]
         return cls(**known)

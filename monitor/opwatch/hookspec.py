@@ -1,7 +1,7 @@
-"""The plugin contract. A plugin implements the hooks it needs and marks each with `hookimpl`.
+"""A plugin implements the hooks that it needs, and marks each with `@opwatch.hookimpl`.
 
-Plugins run in the order of the config. Hooks run on the training thread, except `on_op` and
-`on_event`, and the ops that a hook runs itself stay off the bus.
+It may leave out any argument, and later releases may add some. Hooks run in the order of the
+config, mostly on the [training thread](architecture.md#threads). No plugin sees a hook's own ops.
 """
 
 from __future__ import annotations
@@ -30,9 +30,10 @@ def on_start() -> None:
 
 @hookspec
 def on_exception(error: Exception, tensors: list[Tensor]) -> None:
-    """`error` is about to end the run. Unlike in `on_close`, the monitor is still attached.
+    """`error` is about to end the run, maybe on this rank alone. The monitor is still attached.
 
-    `tensors` are the variables of the code that raised it. Other ranks may know nothing of it.
+    `tensors` are the variables of the code that raised it. If the hook fails, that becomes a note
+    on `error`.
     """
 
 
@@ -93,9 +94,9 @@ def on_evaluation(outputs: list[Tensor]) -> None:
 
 @hookspec
 def before_update(step: Step) -> None:
-    """The gradients of `step.optimizer` are final. Fires for each optimizer of the step.
+    """The gradients of `step.optimizer` are final, and the plugin may still withhold the update.
 
-    In a run without an optimizer it fires after each backward, and `step.optimizer` is None.
+    Fires for each optimizer of the step, or in a run without one after each backward.
     """
 
 

@@ -42,7 +42,8 @@ class Monitor:
     """Watches the training that runs inside its `with` block.
 
     `config` is the path of a YAML file, a dict, or None for the default. `model` and `optimizer`
-    may be lists, or be left out to be discovered. `data_group` names the data-parallel ranks.
+    are each one or a list; if left out, they are discovered. `start_step` is the first step's
+    number. `data_group` is the process group of the data-parallel ranks, by default all ranks.
     """
 
     def __init__(
@@ -101,6 +102,7 @@ class Monitor:
 
     @property
     def run_dir(self) -> Path:
+        """The run folder."""
         return self._runtime.events.run_dir
 
     def plugin(self, key: str) -> Any:
@@ -113,7 +115,7 @@ class Monitor:
         return plugins[key]
 
     def batches(self, loader: Iterable[T], training: bool | None = None) -> Iterator[T]:
-        """The items of `loader`, shown to the plugins. `training=False` marks an evaluation."""
+        """Show `loader`'s batches to the plugins. `training=False` marks an evaluation."""
         self._require_attached("batches")
         return Batches(self._runtime.feed, loader, training)
 
@@ -122,10 +124,10 @@ class Monitor:
         self._require_attached("watch_loaders").watch_loaders()
 
     def state_dict(self) -> dict[str, Any]:
-        """The next step's index and a copy of every plugin's state, to save with a checkpoint.
+        """Return the next step's index and every plugin's state, to save with a checkpoint.
 
-        A resumed run does not repeat the finished steps, so this waits for their records' files.
-        Any thread may call it.
+        It waits until the finished steps' records are in their files. Any thread may call it. The
+        format is version 1.
         """
         runtime, machine = self._runtime, self._runtime.machine
         trains = runtime.bus.calls.on_training_thread() or _torch.current_node() is not None

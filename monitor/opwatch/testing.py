@@ -29,8 +29,9 @@ _KEY = "plugin"
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a hook. An `op` among the arguments is given as its `Place`."""
+    """One call of a hook."""
 
+    #: Its name, the step's index, and its arguments, with an `op` given as its `Place`.
     hook: str
     step: int
     arguments: dict[str, Any]
@@ -38,10 +39,13 @@ class Call:
 
 @dataclass(frozen=True)
 class Result:
+    """What `run_plugin` returns."""
+
     #: The instance that ran.
     plugin: Any
+    #: A `Call` for each call of one of its hooks.
     calls: list[Call]
-    #: The plugin's own, as they were written to the log.
+    #: The events that it logged, as dicts.
     events: list[dict[str, Any]]
 
 
@@ -54,13 +58,13 @@ def run_plugin(
     loss: Callable[[nn.Module, Any], Tensor] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Train `model` with SGD under the plugin, one step for each batch.
+    """Train `model` with SGD under the plugin, whose key is `plugin`, one step for each batch.
 
-    `options` is a dict, or an instance of the plugin's `Config`, which it gets as it is.
-    The default model is `Sequential(Linear(8, 16), ReLU(), Linear(16, 1))`, and the default
-    batches are three random tensors of shape [4, 8]; both are the same every time.
-    `loss(model, batch)` defaults to the mean square of `model(batch)`. `settings` holds the
-    config's top-level keys; without a `run_dir` there, the run's folder is deleted.
+    `options` is a dict, or an instance of the plugin's `Config`. The default model is
+    `Sequential(Linear(8, 16), ReLU(), Linear(16, 1))`, and the default batches are three random
+    tensors of shape [4, 8], with its device and dtype. Both are the same every time. `loss(model,
+    batch)` defaults to the mean square of `model(batch)`. `settings` holds the config's top-level
+    keys; without a `run_dir` there, the run's folder is deleted.
     """
     if settings and "plugins" in settings:
         raise ConfigError("run_plugin runs one plugin; for several, use opwatch.Monitor")

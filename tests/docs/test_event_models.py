@@ -14,6 +14,7 @@ from gloo_ranks import run_ranks
 from opwatch.encoding import plain
 from opwatch.events.models import Common, Nonfinite
 from opwatch.plugin import Finding
+from references.models import CORE, built_in_plugins, event_models
 from support import ROOT, read_events
 
 # structlog's methods, and the source's wrappers around them.
@@ -21,8 +22,8 @@ LOGGING_CALL = re.compile(r"_?(log|debug|info|warn\w*|error|critical|Event)")
 
 
 @pytest.fixture(scope="module")
-def models(generator):
-    return {name: m for owned in generator.event_models().values() for name, m in owned.items()}
+def models():
+    return {name: m for owned in event_models().values() for name, m in owned.items()}
 
 
 def logged_names(folder):
@@ -36,12 +37,12 @@ def logged_names(folder):
                     yield name
 
 
-def test_every_logged_name_has_a_model_and_every_model_is_logged(generator):
-    owners = generator.event_models()
-    core = set(owners[generator.CORE])
+def test_every_logged_name_has_a_model_and_every_model_is_logged():
+    owners = event_models()
+    core = set(owners[CORE])
     logged = set(logged_names(ROOT / "monitor/opwatch"))
     assert logged - core == set()
-    for plugin in generator.built_in_plugins():
+    for plugin in built_in_plugins():
         names = set(logged_names(ROOT / "plugins/opwatch_plugins" / plugin.name))
         assert names - core == set(owners.get(plugin.name, ()))
         logged |= names

@@ -5,7 +5,9 @@ import re
 import pytest
 import yaml
 
+from generate_docs import pages
 from opwatch.config import load_config
+from references.models import built_in_plugins
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,8 +44,8 @@ def broken_links(page):
     ]
 
 
-def test_the_generated_pages_are_fresh(generator):
-    for path, text in generator.pages().items():
+def test_the_generated_pages_are_fresh():
+    for path, text in pages().items():
         assert path.read_text(encoding="utf-8") == text, "run python scripts/generate_docs.py"
 
 
@@ -68,8 +70,8 @@ def test_the_readme_leads_to_every_page():
     assert set(reached) == set(PAGES)
 
 
-def test_the_configs_of_built_in_plugins_load(generator):
-    built_in = {plugin.name for plugin in generator.built_in_plugins()}
+def test_the_configs_of_built_in_plugins_load():
+    built_in = {plugin.name for plugin in built_in_plugins()}
     shown = set()
     for page in PAGES:
         for language, block in FENCED.findall(page.read_text(encoding="utf-8")):

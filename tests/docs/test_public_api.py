@@ -1,16 +1,16 @@
-"""docs/api.md is the promise: each name, member and signature there is the code's."""
+"""docs/api.toml is the promise: nothing becomes public, or stays undescribed, by accident."""
 
-from pkgutil import resolve_name
+import dataclasses
+
+import pytest
 
 import opwatch
 import opwatch.plugin
 import opwatch.testing
-from api_pages import PYTORCHS_OWN, Page, bare, members, spelled
-from opwatch import hookspec
 from opwatch.hosting.registry import HOOKS
-from support import ROOT
+from references import api
+from references.source import descriptions, members, spelled
 
-PAGE = Page(ROOT / "docs/api.md")
 CORES_OWN = {
     "Alarm": {"address"},
     "Kernel": {"bound"},
@@ -23,24 +23,58 @@ CORES_OWN = {
         *("call_unseen", "draws", "native", "written"),
     },
 }
+ADVICE = "list it in docs/api.toml, or make it private"
 
 
-def test_the_names_and_their_signatures():
-    for module, names in PAGE.imports.items():
-        for name in names:
-            if "(" in name and bare(name) not in PYTORCHS_OWN:
-                assert name == spelled(bare(name), resolve_name(f"{module}:{bare(name)}"))
-    listed = {module: set(map(bare, names)) for module, names in PAGE.imports.items()}
-    assert listed["opwatch"] == {*opwatch.__all__, "__version__"}
-    assert listed["opwatch.testing"] == set(opwatch.testing.__all__)
-    assert listed["opwatch.plugin"] == set(opwatch.plugin.__all__)
+@pytest.mark.parametrize("module", [opwatch, opwatch.plugin, opwatch.testing])
+def test_every_exported_name_is_promised(module):
+    listed = {each.name for each in api.promises() if each.module == module.__name__}
+    assert listed - {"hookspec"} == set(module.__all__) - {"hookimpl"}, ADVICE
 
 
-def test_the_members():
-    for owner, listed in PAGE.members.items():
-        found = members(PAGE.owner(owner))
-        assert listed == [found[n] for n in found if n not in CORES_OWN.get(owner, ())], owner
+def test_every_member_and_hook_is_promised():
+    for promise in api.promises():
+        if promise.name == "hookspec":
+            assert promise.members == set(HOOKS), ADVICE
+        elif promise.rows:
+            public = members(promise.value) - CORES_OWN.get(promise.name, set())
+            assert promise.members - {"__call__"} == public, f"{promise.name}: {ADVICE}"
 
 
-def test_the_hooks():
-    assert PAGE.hooks == [spelled(hook, getattr(hookspec, hook)) for hook in HOOKS]
+@dataclasses.dataclass
+class Example:
+    #: A field, described
+    #: on two lines.
+    field: object = len
+    # A plain comment is for those who read the source.
+    other: int = 0
+
+    def __post_init__(self):
+        #: An attribute.
+        self.attribute, self._hidden = 1, 2
+
+    def method(self, value: int, *, flag: bool = False):
+        """A method.
+
+        It goes on.
+        """
+        self.attribute = value
+
+
+def test_the_source_describes_its_members():
+    assert {spelled(Example, name): descriptions(Example)[name] for name in members(Example)} == {
+        "field": "A field, described on two lines.",
+        "other": "",
+        "attribute": "An attribute.",
+        "method(value, *, flag=False)": "A method. It goes on.",
+    }
+
+
+@pytest.mark.parametrize(
+    ("member", "complaint"), [("origin", "needs a docstring"), ("gone", "which Batch lacks")]
+)
+def test_a_promise_without_a_description_is_refused(monkeypatch, member, complaint):
+    promise = api.Promise("opwatch.plugin", "Batch", True, [[member]])
+    monkeypatch.setattr(api, "sections", lambda: {"Title": [promise]})
+    with pytest.raises(LookupError, match=complaint):
+        api.body()

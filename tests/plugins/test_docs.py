@@ -1,4 +1,4 @@
-"""The tutorial works as written, and the reference leaves nothing out."""
+"""The tutorial works as written."""
 
 import re
 import runpy
@@ -7,10 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import opwatch.plugin
 from commands import cli  # noqa: F401
-from opwatch.hosting.registry import HOOKS
-from opwatch.plugin import Context, Step
 from packages import OFFLINE, own_imports  # noqa: F401
 from support import ROOT, read_events
 
@@ -51,12 +48,3 @@ def test_the_tutorial(cli, own_imports, tmp_path):  # noqa: F811
     assert first_run.count("opwatch: warning") == 1
     assert "largest_gradient (opwatch-largest-gradient 0.1.0)" in listing
     assert "warning (largest_gradient, step 3)" in second_run
-
-
-def test_the_reference_names_everything_public():
-    page = (ROOT / "docs/plugins.md").read_text() + (ROOT / "docs/toolkit.md").read_text()
-    members = [name for owner in (Context, Step) for name in vars(owner) if name[0] != "_"]
-    for name in (*dir(opwatch.plugin), *HOOKS, *members):
-        assert re.search(rf"`{name}[`(]", page), name
-    for name in dir(opwatch.plugin):
-        getattr(opwatch.plugin, name)

@@ -11,16 +11,37 @@ from pkgutil import resolve_name
 import pytest
 import typer
 
-from api_pages import PYTORCHS_OWN, Page, bare, members, signature
 from opwatch import hookspec
 from opwatch.analysis.run import VIEWS
 from opwatch.cli import app
+from references.api import PYTORCHS_OWN, promises
+from references.source import members, signature, spelled
 from support import ROOT
 
 HERE = Path(__file__).parent
 # A release adds a folder and its digest. Neither ever changes.
 RELEASES = {"3812b3e": "4ee34289423a11677a8471b182ba547d3b78aefce2ac6481ad76cda3ae16860e"}
 pytestmark = pytest.mark.parametrize("release", RELEASES)
+
+
+class Page:
+    """A release's api.md, which has tables of imports and members, and a list of hooks."""
+
+    def __init__(self, path):
+        text = path.read_text(encoding="utf-8")
+        self._sections = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", text, re.MULTILINE))
+        #: By module and by class, spellings like `watch(selector, fn, when=None)`.
+        self.imports, self.members = self._table("Imports"), self._table("Members")
+        self.hooks = re.findall(r"`(.+?)`", self._sections["Hooks"])
+
+    def _table(self, section):
+        lines = [line for line in self._sections[section].splitlines() if line.startswith("| `")]
+        rows = [[re.findall(r"`(.+?)`", cell) for cell in line.split("|")[1:-1]] for line in lines]
+        return {key: spellings for [key], spellings in rows}
+
+
+def bare(spelling):
+    return spelling.partition("(")[0]
 
 
 def promised_signature(spelling):
@@ -67,12 +88,12 @@ def test_names(release):
 
 
 def test_members(release):
-    page = Page(HERE / release / "api.md")
-    for name, spellings in page.members.items():
-        owner = page.owner(name)
-        found = members(owner)
+    today = {promise.name: promise for promise in promises()}
+    for name, spellings in Page(HERE / release / "api.md").members.items():
+        owner = today[name].value
+        assert set(map(bare, spellings)) <= today[name].members & members(owner), name
         for spelling in spellings:
-            assert ("(" in found[bare(spelling)]) == ("(" in spelling), (name, spelling)
+            assert ("(" in spelled(owner, bare(spelling))) == ("(" in spelling), (name, spelling)
             if "(" in spelling:
                 assert_takes_the_same_calls(getattr(owner, bare(spelling)), spelling)
 

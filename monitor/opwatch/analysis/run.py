@@ -20,8 +20,9 @@ VIEWS = ("events", "steps", "findings", "problems", "stats", "quant", "balance",
 
 
 class Run:
-    """A run folder as it was when it was loaded. Each view is a DuckDB relation."""
+    """A run folder as it was when `load_run` opened it."""
 
+    #: The [views](query.md#views), as DuckDB relations.
     events: DuckDBPyRelation
     steps: DuckDBPyRelation
     findings: DuckDBPyRelation
@@ -34,6 +35,7 @@ class Run:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._database = folder, folder.database
+        #: The folder.
         self.path: Path = folder.path
         #: What could not be read: damaged lines and files, missing ranks.
         self.notices: list[str] = folder.notices()

@@ -23,6 +23,7 @@ from opwatch.errors import OpwatchError
 class Layout:
     """What the config says about every batch."""
 
+    #: The config's keys of these names.
     sample_id: str | None = None
     sample_content: str | None = None
     ragged: Mapping[str, RaggedLevels] = field(default_factory=dict)
@@ -45,18 +46,17 @@ class Layout:
 
 
 class Batch:
-    """The data of one hand-over. Nothing is inspected until it is asked for.
-
-    A field without a first axis, such as a number, a string or None, belongs to the whole batch.
-    """
+    """One [batch](batches.md#fields) of the loop. Nothing is inspected until it is asked for."""
 
     def __init__(self, data: Any, layout: Layout | None = None) -> None:
+        #: What the loop is handed.
         self.data = data
+        #: The config's `Layout`.
         self.layout = layout or Layout()
-        self.borrowed = False  # the samples are another rank's, lent to keep this one in step
-        self.weight = 1.0  # what turns the mean loss of these samples into the mean of all ranks'
-        self.ends_window = True  # no later batch is weighted for the same update
-        self.training: bool | None = None  # the argument of `monitor.batches()`
+        #: What [`balance`](balance.md#the-gradient) has set, or else 1, False and True.
+        self.weight, self.borrowed, self.ends_window = 1.0, False, True
+        #: The argument of `monitor.batches()`.
+        self.training: bool | None = None
         self.origin = Provenance()  # which a batch of other data does not inherit
         self._anonymous = False
 
@@ -69,7 +69,7 @@ class Batch:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """Dotted key -> tensor, array, list of samples or constant. A bare tensor's key is ""."""
+        """Its values by dotted key. A bare tensor's key is `""`."""
         return self.layout._finder.fields(self.data)
 
     @cached_property
@@ -91,6 +91,7 @@ class Batch:
 
     @cached_property
     def ids(self) -> list[int | str] | None:
+        """The values of `sample_id` and, as `contents`, of `sample_content`. Either may be None."""
         items = self._items(self.layout.sample_id)
         return None if items is None else [i if type(i) is int else _text(i) for i in items]
 
@@ -164,18 +165,18 @@ class Batch:
         return batch
 
     def with_data(self, data: Any) -> Batch:
-        """A batch of other data that is borrowed, weighted and used as this one is."""
+        """A batch of other data, with the same `weight`, `borrowed` and `ends_window`."""
         batch = Batch(data, self.layout)
         batch.borrowed, batch.weight, batch.training = self.borrowed, self.weight, self.training
         batch.ends_window, batch._anonymous = self.ends_window, self._anonymous
         return batch
 
     def split(self, value: Any, like: str | None = None) -> dict[str, Rows]:
-        """Divide a field, or a value computed from the batch, among the samples.
+        """Divide a field, or a value computed from the batch, into `Rows`.
 
-        The result has the one key "", except that a KeyedJaggedTensor has one for each feature.
-        Flat rows follow the ragged field `like`, or else the one that has as many rows.
-        Offsets on a GPU are read back, which waits for it.
+        The result has the one key `""`, or for a KeyedJaggedTensor one for each feature. Flat rows
+        follow the ragged field `like`, or else the one that has as many rows. Reading offsets on a
+        GPU waits for it.
         """
         count = values.count(value)
         if count is None:

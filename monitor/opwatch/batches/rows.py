@@ -15,8 +15,9 @@ from opwatch.tensors.containers import is_keyed_jagged
 
 @dataclass(frozen=True)
 class Rows:
-    """Sample `i` is `values[bounds[i]:bounds[i + 1]]`, or `values[i]` when `bounds` is None."""
+    """One field, cut into its samples."""
 
+    #: Sample `i` is `values[bounds[i]:bounds[i + 1]]`, or `values[i]` when `bounds` is None.
     values: Any  # a tensor, an array or a list; never a nested tensor
     bounds: Sequence[int] | None = None
 

@@ -24,18 +24,19 @@ T = TypeVar("T")
 class Sample(NamedTuple):
     """A sample, or one document of it. What is not established is None."""
 
-    #: Of the batch. If the loop has no batches, of the model's input.
+    #: Its row of the batch, or without batches of the model's input.
     row: int | None
+    #: From `sample_id` and `sample_content`.
     id: int | str | None = None
-    #: `dataset[dataset_index]` gave it. `dataset` says in words which data set that is.
+    #: Its index in a data set, and in words which data set that is.
     dataset_index: int | None = None
     dataset: str | None = None
     content: str | None = None
-    #: The document's `start` and `stop` among the tokens of a packed sample.
+    #: From `samples_at`, the `(start, stop)` of a packed document's tokens.
     span: tuple[int, int] | None = None
-    #: The start of its tokens, decoded.
+    #: From `samples_at`, the start of its text.
     text: str | None = None
-    #: The part of the model's input that it takes up.
+    #: From `samples_at`, the part of the model's input that it takes up.
     share: float = 0.0
 
 

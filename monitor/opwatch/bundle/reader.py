@@ -22,26 +22,29 @@ from opwatch.tensors.tree import map_tensors
 
 @dataclass(frozen=True)
 class Bundle:
+    """What `load_bundle` gives: a [finding's tensors](nan_check.md#bundles), on the CPU."""
+
+    #: The `Finding`.
     finding: Finding
     #: The batch's fields, by dotted key.
     batch: dict[str, Any]
-    #: The guilty op's arguments, as they were before it ran.
+    #: The arguments of the op that went wrong, as they were before it ran.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    #: What the bundle lacks, with the reason.
+    #: What passed the size cap or would need pickle, with the reason.
     left_out: dict[str, str]
     _op: tuple[str, str] | None = field(repr=False)
     _random: dict[str, Any] | None = field(repr=False)
 
     def rerun(self) -> Any:
-        """Run the guilty op on copies of its arguments, and return what it returns or writes."""
+        """Run that op on copies of its arguments, and return what it returns or writes."""
         if self._op is None:
             raise OpwatchError(f"the bundle holds no op to rerun: {self.left_out['op']}")
         args, kwargs = map_tensors((self.args, self.kwargs), lambda _, tensor: tensor.clone())
         return on_cpu(*self._op, args, kwargs)
 
     def restore_random(self) -> None:
-        """Set the global generators as they were before the model was called."""
+        """Set PyTorch's, NumPy's and Python's generators as they were before the model's call."""
         if self._random is None:
             raise OpwatchError(f"the bundle holds no random state: {self.left_out['random']}")
         version, words, gauss = self._random["python"]

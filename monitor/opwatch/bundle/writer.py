@@ -19,6 +19,9 @@ from opwatch.tensors.rng import RandomState
 
 
 class OpCall(NamedTuple):
+    """One call of an op, for `save_bundle`."""
+
+    #: The op and its arguments.
     name: str
     overload: str
     args: tuple[Any, ...]
@@ -32,7 +35,10 @@ def save_bundle(
     call: OpCall | str,
     max_bytes: int,
 ) -> Finding:
-    """Make `folder`, and return the finding that names it. `call` may say why there is none."""
+    """Write a [bundle](nan_check.md#bundles) into the new `folder`, and return its finding.
+
+    `call` is an `OpCall`, or the reason that there is none.
+    """
     finding = replace(finding, bundle=str(folder))
     packer = Packer(max_bytes)
     left_out = {"op": call} if isinstance(call, str) else {}

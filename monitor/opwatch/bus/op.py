@@ -21,12 +21,14 @@ class Place:
     def __init__(
         self, name: str, phase: Phase, module: str | None, site: Site, forward: Place | None
     ) -> None:
+        #: Like `aten.div`, without the overload.
         self.name = name
+        #: `forward`, `backward` or `optimizer`. Recomputation under a checkpoint is `forward`.
         self.phase = phase
-        #: The innermost submodule; in backward, that of the forward op. None outside any.
+        #: The innermost submodule's path, or None. In backward it is the forward op's.
         self.module = module
         self._site = site
-        #: In backward, the op that is being differentiated.
+        #: In backward, the `Place` of the op that is being differentiated.
         self.forward = forward
 
     @property
@@ -54,12 +56,15 @@ class Op:
         result: Any,
         outputs: list[Tensor],
     ) -> None:
+        #: The `Schema` of its overload.
         self.schema = schema
+        #: Its `Place`, and that one's members.
         self.place = place
+        #: The call itself.
         self.args = args
         self.kwargs = kwargs
         self.result = result
-        #: The tensors that the op returned or wrote in place.
+        #: Every tensor that it returned or wrote: in place, through `out=`, or as a fused op.
         self.outputs = outputs
 
     @property
@@ -89,7 +94,7 @@ class Op:
         return flatten((*self.args, *self.kwargs.values()))
 
     def reads(self) -> Sequence[Any]:
-        """The tensors, and lists of them, whose values go into the outputs; among them, scalars."""
+        """The tensors, lists and scalars whose values go into the outputs, so no `out=`."""
         schema = self.schema
         if schema.leading_reads and not self.kwargs:
             return self.args[: schema.leading_reads]

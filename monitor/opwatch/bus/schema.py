@@ -70,12 +70,13 @@ _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional", "_dtens
 
 
 class Schema:
-    """One overload of one op."""
+    """What holds for every call of one overload of an op. It can be a dict's key."""
 
     def __init__(self, func: Any, name: str | None = None) -> None:
         schema = _torch.schema_of(func)
         if schema is None:
             namespace, _, base = (name or f"higher_order.{func.name()}").partition(".")
+            #: The overload's name.
             self.overload = ""
         else:
             namespace, _, base = schema.name.partition("::")
@@ -85,17 +86,18 @@ class Schema:
         returns = [] if schema is None else schema.returns
         tags = getattr(func, "tags", ())
 
+        #: Whether PyTorch tags it as elementwise.
         self.pointwise = torch.Tag.pointwise in tags
         self.draws = torch.Tag.nondeterministic_seeded in tags
-        #: Its tensors are filled in later, by other ranks.
+        #: Whether other ranks fill its outputs in later.
         self.collective = namespace in _COLLECTIVE_NAMESPACES and self.name not in _UNMARKED_VIEWS
-        #: What it returns must not be read yet.
+        #: Whether its outputs hold garbage.
         self.uninitialised = base in _UNINITIALISED or self.name == "fsdp.all_gather_copy_in"
-        #: Element i of each list depends only on element i of the others.
+        #: Whether it takes lists, in which element i depends only on element i of the others.
         self.per_tensor = base.startswith(("_foreach_", "_amp_foreach_")) or (
             base.startswith("_fused_") and base.rstrip("_").endswith(_FUSED_OPTIMIZERS)
         )
-        #: How many of the returned values are results; the rest is working memory.
+        #: If not None, how many of the outputs are results. The rest is working memory.
         self.results = 1 if base.startswith("_scaled_dot_product_") else _REAL_RESULTS.get(base)
         if base.endswith("_backward"):
             self.results = None
@@ -107,6 +109,7 @@ class Schema:
         self.view = self.name in _UNMARKED_VIEWS or (
             (aliasing or torch.Tag.inplace_view in tags) and not self.uninitialised
         )
+        #: Truthy if it writes to an argument.
         self.writes: tuple[Slot, ...] = tuple((i, a.name) for i, a in written)
         self._returns_writes = bool(returns) and all(_is_written(r) for r in returns)
         self._writes_first = [at for at, _ in self.writes] == [0] and _is_always_given(arguments[0])

@@ -24,7 +24,7 @@ class Common(BaseModel):
 
 
 class WarningEvent(BaseModel):
-    """The fields that every warning has."""
+    """A Pydantic model with the `level` and `message` of every warning, for subclassing."""
 
     level: Literal["warning"]
     message: str

@@ -27,10 +27,11 @@ def open_part(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 class ParquetParts:
-    """Gathers tables into files `STEM-NNNNNN.parquet`, which are whole at every moment.
+    """Gathers Arrow tables into files `STEM-NNNNNN.parquet`, which are whole at every moment.
 
-    All the files have the same columns, since readers take those of the first for granted. So a
-    new column is added to earlier files as nulls, and one that changes type goes on as `NAME#2`.
+    Numbering starts at 0 and replaces older files, so put the rank and attempt in `stem`. All files
+    have the same columns: a new one is added to earlier files as nulls, and one that changes type
+    goes on as `NAME#2`.
     """
 
     def __init__(self, folder: Path | str, stem: str, quota: Quota | None = None) -> None:
@@ -43,6 +44,7 @@ class ParquetParts:
         pa.array([0])  # imports pandas, which must not race with a DataLoader's fork on a thread
 
     def add(self, table: pa.Table) -> None:
+        """Add a table's rows."""
         if not self._admit(table.schema):
             table = table.rename_columns([self._place(column) for column in table.schema])
         self._tables.append(table)

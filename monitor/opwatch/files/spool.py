@@ -11,12 +11,10 @@ from opwatch.errors import OpwatchError
 
 
 class Spool:
-    """Runs jobs in order on a thread, and calls `flush` within `flush_seconds` of each.
-
-    The first exception ends the work for good: it is kept in `error`, and later jobs are ignored.
-    """
+    """Runs jobs in order on a thread, and calls `flush` within `flush_seconds` of each."""
 
     def __init__(self, flush: Callable[[], None], flush_seconds: float, max_bytes: int) -> None:
+        #: The first exception. It ends the work for good, and later jobs are ignored.
         self.error: BaseException | None = None
         self._flush, self._max_bytes = flush, max_bytes
         self._seconds = min(flush_seconds, threading.TIMEOUT_MAX / 2)  # no wait may be infinite
@@ -27,10 +25,10 @@ class Spool:
         self._thread.start()
 
     def put(self, job: Callable[[], None], size: int, wait: bool = True) -> bool:
-        """Queue a job that holds `size` bytes. False if the queue is full and `wait` is not set.
+        """Queue a job that holds `size` bytes. If the queue is full, wait or return False.
 
-        The queue is also full while the thread is `flush_seconds` behind, which bounds what a
-        kill can lose. An empty queue takes a job of any size.
+        The queue is also full while the thread is `flush_seconds` behind, which bounds what a kill
+        can lose. An empty queue takes a job of any size.
         """
         with self._changed:
             if self._closing:
@@ -56,7 +54,7 @@ class Spool:
                 self._changed.wait_for(lambda: not self._jobs)
 
     def close(self) -> None:
-        """Finish every job, flush, and end the thread."""
+        """Finish every job, flush, and end the thread. `put` raises from then on."""
         with self._changed:
             self._closing = True
             self._changed.notify_all()
@@ -91,10 +89,11 @@ class Spool:
 
 
 class Quota:
-    """The bytes that some files may still take."""
+    """A cap on the size of some files."""
 
     class Spent(OpwatchError):
-        """The next record does not fit."""
+        """The error that is raised when the next record does not fit."""
 
     def __init__(self, left: float = float("inf")) -> None:
+        #: The bytes that they may still take.
         self.left = left

@@ -70,10 +70,10 @@ def _module(source: str, device: int) -> Any:
 
 
 class Kernel:
-    """An `extern "C"` kernel, compiled for each device at its first launch there.
+    """An `extern "C"` CUDA kernel, compiled at its first launch and run on the current stream.
 
-    Every parameter is 8 bytes wide: a pointer, a `long long`, a `double`, or a struct of those.
-    `parameters`, a `cuda_struct` of them all, is checked when the kernel is compiled.
+    Each parameter is a pointer, a `long long`, a `double`, or a struct of those. `parameters` is a
+    `cuda_struct` of them all, whose layout is checked when the kernel is compiled.
     """
 
     def __init__(self, source: str, name: str, parameters: Any = None) -> None:
@@ -89,16 +89,19 @@ class Kernel:
         threads: int,
         *args: torch.Tensor | int | float | None,
     ) -> None:
-        """Launch without waiting. A tensor passes its address, and a float passes a `double`."""
+        """Launch on a device that has an index. A tensor passes its address."""
         self.launch(device.index, blocks, threads, [_word(arg) for arg in args])
 
     def launch(self, index: int, blocks: int, threads: int, words: Sequence[int]) -> None:
-        """The same, with the parameters as signed 64-bit integers."""
+        """Launch with a device's index, and every parameter as a signed 64-bit integer."""
         parameters = (c_int64 * len(words)).from_buffer(array("q", words))
         self.launch_struct(index, blocks, threads, parameters)
 
     def launch_struct(self, index: int, blocks: int, threads: int, parameters: Any) -> None:
-        """The same, with the declared struct. The driver has copied it when this returns."""
+        """Launch with an instance of the declared struct, which you may change again at once.
+
+        This is the cheapest launch, and the only one that a kernel with `parameters` takes.
+        """
         if type(parameters) is not self._parameters and self._parameters is not None:
             raise TypeError(f"the kernel {self._name} takes only the struct that it was made with")
         driver, context, function, _ = self._loaded.get(index) or self._load(index)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Readout:
-    """A CPU tensor whose values are in place once the event `copied` has happened."""
+    """A copy on its way to the host: the CPU tensor `host` is filled at the CUDA event `copied`."""
 
     def __init__(self, host: torch.Tensor, copied: torch.cuda.Event | None = None) -> None:
         self._host, self._copied = host, copied
@@ -28,6 +28,7 @@ class Readout:
 
     @property
     def nbytes(self) -> int:
+        """The size of the copy."""
         return self._host.nbytes
 
     def ready(self) -> bool:
@@ -35,6 +36,7 @@ class Readout:
         return self._copied is None or self._copied.query()
 
     def wait(self) -> torch.Tensor:
+        """Wait for the copy, and return the CPU tensor."""
         if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
         return self._host.cpu()  # Only CUDA tensors are moved ahead of the wait.
@@ -59,6 +61,7 @@ class ReadoutQueue(Generic[T]):
         return len(self._entries)
 
     def put(self, item: T, *readouts: _Arriving) -> None:
+        """Hold `item` until all of `readouts` are ready."""
         self._entries.append((item, readouts))
 
     def take(self, wait: bool = False) -> Iterator[T]:

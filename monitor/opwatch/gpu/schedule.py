@@ -9,10 +9,10 @@ from dataclasses import dataclass
 class Schedule:
     """One step in `every_steps`, from `start_step` up to but not including `end_step`.
 
-    Called with a step's index, it says whether that step is one of them. With `every_steps=None`,
-    no step is.
+    Call it with a step's index, or pass it as `when`.
     """
 
+    #: An empty range is a `ValueError`, and `every_steps=None` means never.
     start_step: int = 0
     end_step: int | None = None
     every_steps: int | None = 1

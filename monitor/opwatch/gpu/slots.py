@@ -14,13 +14,13 @@ PAGE_BYTES = 1 << 18
 
 
 class Slots:
-    """Zeroed rows of `width` 64-bit words on one GPU.
+    """Zeroed rows of `width` 64-bit words on one GPU, which the host reads in one copy."""
 
-    Rows come from pages, which are used again once they are copied and zeroed. Every stream that
-    takes a row first waits for the latest zeroing, and `collect` waits for all those streams.
-    """
+    # Rows come from pages, which are used again once they are copied and zeroed. Every stream that
+    # takes a row first waits for the latest zeroing, and `collect` waits for all those streams.
 
     def __init__(self, device: torch.device, width: int, budget: Budget) -> None:
+        #: The GPU.
         self.device, self._width, self._budget = device, width, budget
         self._index, self._row_bytes = device.index, 8 * width
         self._spare: list[torch.Tensor] = []
@@ -46,7 +46,7 @@ class Slots:
             return address
 
     def collect(self) -> Readout:
-        """Start copying the rows taken since the last call, and zero them. Never waits."""
+        """Return a `Readout` of the rows taken since the last call, in order. It never waits."""
         with self._lock, _torch.no_dispatch():
             self._close_page()
             pages, self._full = self._full, []

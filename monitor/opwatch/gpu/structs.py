@@ -14,10 +14,10 @@ template <class... P> struct OpwatchParameters<void(P...)> {
 
 
 def cuda_struct(name: str, /, **fields: Any) -> Any:
-    """A `ctypes.Structure` of these ctypes, in order, that mirrors the CUDA struct `name`.
+    """Make a `ctypes.Structure` of these ctypes, in order, that mirrors the CUDA struct `name`.
 
-    The name "" is for a struct that has none in CUDA, such as a list of several parameters.
-    Fields start as zero, and setting one that does not exist is an AttributeError.
+    The name `""` is for a list of several parameters. Fields start as zero, and setting one that
+    does not exist is an AttributeError.
     """
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__slots__": ()})
 

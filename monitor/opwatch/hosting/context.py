@@ -55,12 +55,14 @@ class Resources:
 class Context:
     """A plugin's view of the run.
 
-    A standing request that is made after `on_start` holds from the end of the next step.
+    Call `watch`, `transform` and the `want_` methods in `__init__` or `on_start`. A later call
+    takes effect once the step in progress, or else the next one, has ended.
     """
 
     def __init__(self, guard: Guard, host: Host, run: Resources) -> None:
         #: The plugin's key in the config.
         self.name = guard.key
+        #: A [structlog logger](events.md#logging-from-a-plugin).
         self.log = run.events.logger(guard.key)
         self._guard, self._host, self._run = guard, host, run
 
@@ -68,6 +70,7 @@ class Context:
 
     @property
     def run_dir(self) -> Path:
+        """The run folder."""
         return self._run.events.run_dir
 
     @property
@@ -79,14 +82,17 @@ class Context:
 
     @property
     def attempt(self) -> int:
+        """The number of this launch in the run folder."""
         return self._run.events.attempt
 
     @property
     def rank(self) -> int:
+        """This process's rank."""
         return self._run.events.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._run.events.world_size
 
     @property
@@ -96,31 +102,34 @@ class Context:
 
     @property
     def layout(self) -> Layout:
+        """The config's `Layout` of batches."""
         return self._run.layout
 
     @property
     def models(self) -> list[nn.Module]:
+        """The watched models."""
         return self._run.models.all()
 
     @property
     def optimizers(self) -> list[Optimizer]:
+        """The watched optimizers."""
         return self._run.optimizers.all()
 
     def module_paths(self) -> list[str]:
-        """Of every watched model, without wrappers. The root's is empty."""
+        """The path of every watched module, without wrappers. The root's is empty."""
         return self._run.models.paths()
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
-        """Of every watched model, each once, with a path without wrappers."""
+        """Every watched module once, with its path."""
         models = self._run.models
         return [(models.members[id(module)].path, module) for module in models.modules()]
 
     def named_parameters(self) -> dict[str, Tensor]:
-        """Of every watched model, each once, by a path without wrappers."""
+        """Every watched parameter once, by its path."""
         return self._run.models.parameters()
 
     def named_buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
-        """With `written_parameters`, also the frozen ones that a skip puts back like buffers."""
+        """The buffers, and with `written_parameters` the frozen parameters that forward writes."""
         return self._run.models.buffers(written_parameters)
 
     # The moment
@@ -132,11 +141,12 @@ class Context:
 
     @property
     def batch(self) -> Batch | None:
+        """The current `Batch`, or None."""
         return self._run.current.batch
 
     @property
     def current_pass(self) -> Pass:
-        """The forward and backward pass that ops belong to now."""
+        """The `Pass` in progress."""
         return self._run.machine.current
 
     @property
@@ -145,9 +155,9 @@ class Context:
         return self._run.current.training
 
     def rerun_to_error(self, tensors: list[Tensor]) -> AbstractContextManager[Rerun]:
-        """For `on_exception`: like `step.rerun()`, for the pass in progress and on this rank alone.
+        """In `on_exception`, run the pass in progress again, on this rank and without a backward.
 
-        Its `suspects` are what it has in the place of `tensors`.
+        It works like `step.rerun()`. The result's `suspects` stand for `tensors`.
         """
         return self._run.rerunner.run_to_error(tensors)
 
@@ -168,7 +178,11 @@ class Context:
         action: Literal["warn", "skip", "raise"] = "warn",
         **more: Any,
     ) -> None:
-        """Log the event `problem`, with `more` as further fields. It only tells of `action`."""
+        """Log a [`problem`](event_reference.md#problem), with `more` as further fields.
+
+        `step` defaults to the current one. `action` only records what you did: skip or raise
+        yourself.
+        """
         if level not in ("warning", "info"):
             raise ValueError(f"a problem's level is 'warning' or 'info', not {level!r}")
         log = self.log.warning if level == "warning" else self.log.info
@@ -189,7 +203,7 @@ class Context:
         )
 
     def relay(self) -> Relay:
-        """A new one, which turns the events that it is shown into what loggers take."""
+        """Make a `Relay`."""
         return Relay(self._run.relays)
 
     # Standing requests
@@ -203,11 +217,11 @@ class Context:
         ragged: bool = False,
         in_graph: bool = False,
     ) -> None:
-        """Show `fn` the selected tensors, in the steps whose index `when` accepts.
+        """Call `fn` with each [selected](selectors.md) tensor, in the steps that `when` accepts.
 
-        With `ragged`, a KeyedJaggedTensor or a list with a tensor for each sample comes whole.
-        With `in_graph`, compiled code stays compiled, and calls `fn` with detached tensors whose
-        memory it uses again once `fn` has returned.
+        `when` gets the step's index. With `ragged`, a KeyedJaggedTensor or a list with a tensor for
+        each sample comes whole. With `in_graph`, [compiled code stays
+        compiled](plugins.md#inside-compiled-code).
         """
         parsed, due = self._parse(selector), self._guarded(when)
         tap = Tap(self._guard, parsed, fn, due, ragged, observes=True, in_graph=in_graph)
@@ -221,10 +235,9 @@ class Context:
         *,
         in_graph: Gradient | None = None,
     ) -> None:
-        """Replace the selected tensors with what `fn` returns. Runs before any watcher.
+        """Replace the selected tensors with what `fn` returns, before any watcher sees them.
 
-        With `in_graph`, which says how the gradient passes `fn`, compiled code stays compiled.
-        `fn` must then return its tensor, or a new one of the same shape, dtype and device.
+        Gradients flow through `fn`. The other arguments are those of `watch`.
         """
         if in_graph not in (None, *get_args(Gradient)):
             known = " or ".join(map(repr, get_args(Gradient)))
@@ -237,11 +250,11 @@ class Context:
         self._host.request(self.name, lambda old: replace(old, transforms=(*old.transforms, tap)))
 
     def want_ops(self, when: When | None = None, *, views: bool = True) -> None:
-        """Narrow `on_op` to the steps that `when` accepts, and to ops that are not mere views."""
+        """Narrow `on_op` to the steps that `when` accepts. `views=False` leaves out view ops."""
         self._request(ops_when=self._guarded(when), views=views)
 
     def want_rewinds(self, wanted: bool) -> None:
-        """A plugin with `before_update` that will never skip or rerun saves a copy a step."""
+        """False promises never to skip or rerun a step, which saves copying the buffers."""
         self._request(rewinds=wanted)
 
     def want_rollback(self, wanted: bool) -> None:
@@ -249,10 +262,7 @@ class Context:
         self._request(rollback=wanted)
 
     def want_inputs(self, wanted: bool) -> None:
-        """Whether it needs the batches and model inputs of a step's earlier passes, up to a cap.
-
-        Unless every plugin has said, a step keeps all its batches.
-        """
+        """Say whether it needs the [inputs](plugins.md#memory) of a step's earlier passes."""
         self._request(inputs=wanted)
 
     def _request(self, **changes: Any) -> None:
@@ -270,18 +280,23 @@ class Context:
     # Devices and ranks
 
     def kernel(self, source: str, name: str) -> Kernel:
+        """Make a `Kernel`."""
         return Kernel(source, name)
 
     def slots(self, device: torch.device, width: int) -> Slots:
+        """Make `Slots`, which count against the [memory cap](config.md#devices)."""
         return Slots(device, width, self._run.budget)
 
     def empty(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, purpose: str
     ) -> Tensor:
-        """Uninitialised memory that counts against the monitor's cap."""
+        """Allocate a tensor that counts against the cap. It may outlive `inference_mode`."""
         return self._run.budget.empty(shape, dtype, device, f"{self.name}: {purpose}")
 
     def process_group(self, timeout: timedelta | None = None, backend: str | None = None) -> Any:
-        """A new group over the data-parallel ranks, which must all ask. None in one process."""
+        """Make a group of the data-parallel ranks, which must all ask. None in one process.
+
+        It has the job's backends and timeout by default.
+        """
         self._guard.needs_every_rank("asks for a process group")
         return new_group(self.data_group, timeout, backend) if is_distributed() else None

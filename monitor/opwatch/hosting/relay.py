@@ -55,7 +55,7 @@ class Relays:
 
 
 class Relay:
-    """Keeps steps, warnings, errors and each tensor's latest statistics, until they are taken."""
+    """Turns events into what [loggers](trainers.md#in-the-loggers) take."""
 
     def __init__(self, relays: Relays) -> None:
         #: While this is set and `has_trainer`, the trainer takes the entries whenever it logs.
@@ -70,14 +70,16 @@ class Relay:
 
     @property
     def has_alerts(self) -> bool:
+        """Whether a warning or an error is waiting."""
         return bool(self._alerts)
 
     @property
     def has_trainer(self) -> bool:
+        """Whether a trainer's callback is running."""
         return self._relays.has_trainer
 
     def see(self, event: Fields) -> None:
-        """`event` is a line of the log."""
+        """Take in one event, as `on_event` gets it."""
         name, step = event["event"], event["step"]
         if not isinstance(step, int):  # a plugin may log any `step=`
             return
@@ -92,7 +94,7 @@ class Relay:
     def take(
         self, statistics: bool, share: Callable[[str], list[str]] | None = None
     ) -> dict[int, Entry]:
-        """The entries by step, in order. With `share`, they hold the alerts of every rank."""
+        """Each step's `scalars` and `texts`. With `share`, they hold every rank's warnings."""
         if statistics:
             self._relays.collect()
         with self._lock:

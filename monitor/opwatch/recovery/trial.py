@@ -36,20 +36,20 @@ class ModelCall:
 
     @property
     def module(self) -> nn.Module:
-        """Without wrappers."""
+        """The model, without wrappers."""
         return unwrap(self._module)
 
     @property
     def arguments(self) -> Arguments:
-        """The positional ones and the named ones. Do not change them."""
+        """Its `(args, kwargs)`. Do not change them."""
         return self._arguments
 
     def run_aside(self) -> Any:
         """Make the call on a copy of its arguments, without gradients, and return its result.
 
-        The loop and other plugins see nothing of it: this plugin's transforms alone run, with
-        `training` false. Buffers, modules' attributes and random generators are put back, so each
-        run draws the dropout masks that the loop's call will. Under FSDP2, every rank must do this.
+        Only the model's own hooks and this plugin's transforms run, with `training` false. Buffers,
+        modules' attributes and random generators are put back. Under FSDP2, every rank must do
+        this.
         """
         models = self._bus.calls.models
         with ExitStack() as undo:

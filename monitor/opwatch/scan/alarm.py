@@ -9,9 +9,10 @@ from opwatch import _torch
 
 
 class Alarm:
-    """Stays raised until it is cleared."""
+    """A flag that a scan raises. It stays raised until it is cleared."""
 
     def __init__(self) -> None:
+        #: Set this to raise it yourself.
         self.on_host = False
         self._cells: dict[int, Tensor] = {}
         self._addresses: dict[int, int] = {}
@@ -25,21 +26,23 @@ class Alarm:
 
     @property
     def is_on_gpu(self) -> bool:
+        """Whether a GPU may have raised it."""
         return bool(self._cells)
 
     def either(self, other: Alarm) -> Tensor | bool:
-        """Whether one of the two is raised: a float32 scalar, if that spares a wait."""
+        """Whether one of the two is raised, as a flag for `step.check`. It never waits."""
         cells = [*self._cells.values(), *other._cells.values()]
         if self.on_host or other.on_host or len({cell.device for cell in cells}) != 1:
             return self.is_raised() or other.is_raised()
         return torch.maximum(cells[0], cells[-1])
 
     def is_raised(self) -> bool:
-        """Waits for the GPU."""
+        """Whether it is raised. This waits for the GPU if `is_on_gpu`."""
         with _torch.no_dispatch():
             return self.on_host or any(bool(cell) for cell in self._cells.values())
 
     def clear(self) -> None:
+        """Lower it."""
         self.on_host = False
         with _torch.no_dispatch():
             for cell in self._cells.values():

@@ -14,16 +14,16 @@ from opwatch.scan.table import TablePlan
 
 
 class GradientNorms:
-    """Of this rank's values, as the optimizer is about to get them. Making it never waits."""
+    """The norms of this rank's gradients, as the optimizer is about to get them."""
 
     def __init__(self, parameters: list[Tensor], plan: TablePlan) -> None:
-        #: Those that have a gradient.
+        #: The parameters that have a gradient.
         self.parameters = parameters
         values = plan.values
         device = next((each.device for each in values if each.numel()), torch.device("cpu"))
         #: The sum of squares of each gradient, in float64 on their device.
         self.squares: Tensor
-        #: Whether any holds a NaN or an infinity: a flag for `step.check`.
+        #: Whether any gradient holds a NaN or an infinity, as a flag for `step.check`.
         self.any_nonfinite: Tensor | bool
         self.squares, self.any_nonfinite = _on_device(device, len(values))
         for rows in plan.on_gpus:
@@ -40,11 +40,11 @@ class GradientNorms:
         self._readout: Readout | None = None
 
     def start_reading(self) -> None:
-        """So that `wait()` will not wait for the work that is queued from now on."""
+        """Start the copy to the host, so that `wait()` will not wait for later work."""
         self._readout = self._readout or Readout.of(self.squares)
 
     def wait(self) -> list[float]:
-        """The L2 norm of each."""
+        """The L2 norm of each gradient."""
         self.start_reading()
         assert self._readout is not None
         return [math.sqrt(each) for each in self._readout.wait().tolist()]

@@ -30,6 +30,7 @@ class ScanResults:
         self._parts = parts
 
     def ready(self) -> bool:
+        """Whether `wait` would return at once."""
         return all(readout.ready() for readout, _, _ in self._parts)
 
     def wait(self) -> Iterator[tuple[Any, Tally]]:
@@ -43,7 +44,10 @@ class ScanResults:
 
 
 class Scanner:
-    """`slots` is `Context.slots`."""
+    """Scans tensors for NaN and infinity. Make one as `Scanner(context.slots)`.
+
+    A `samples` argument cuts first dimensions into that many parts, to tell which are bad.
+    """
 
     def __init__(self, slots: Callable[[torch.device, int], Slots]) -> None:
         self._slots = slots
@@ -52,7 +56,7 @@ class Scanner:
 
     @staticmethod
     def readable(tensor: Tensor) -> Tensor | None:
-        """The plain tensor of this rank's values, if they can be non-finite."""
+        """The plain tensor of this rank's values, or None if they cannot be non-finite."""
         if tensor.dtype not in FORMATS:
             return None
         try:
@@ -68,7 +72,7 @@ class Scanner:
     on_host = staticmethod(tally_of)
 
     def watch(self, tensors: Sequence[Tensor], tolerated: Sequence[int], alarm: Alarm) -> None:
-        """Only raise `alarm`, for any tensors. Each may hold the `Tally.kinds` in `tolerated`."""
+        """Raise `alarm` if a tensor holds more than its `Tally.kinds` in `tolerated`. No wait."""
         if len(tensors) > _FEW:
             tensors, on_gpus, others = self._tables[alarm].plan(tensors, tolerated)
             for rows in on_gpus:
@@ -88,11 +92,12 @@ class Scanner:
                 alarm.on_host = bool(tally.kinds & ~tolerated[at])
 
     def collect(self) -> ScanResults:
+        """The `ScanResults` of all scans that were started."""
         parts = [launcher.collect() for launcher in self._launchers.values()]
         return ScanResults([part for part in parts if part is not None])
 
     def count(self, tensors: Sequence[Tensor], samples: int = 0) -> list[Tally | None]:
-        """Scan any tensors and wait. Not for a scanner whose results are collected later."""
+        """Scan and wait for a `Tally` of each tensor, or None. Do not mix this with `start`."""
         found: list[Tally | None] = [None] * len(tensors)
         requests = []
         with _torch.no_dispatch():
@@ -107,7 +112,7 @@ class Scanner:
         return found
 
     def start(self, requests: Sequence[Request], samples: int, alarm: Alarm | None = None) -> None:
-        """Scan CUDA tensors for the next `collect`, cutting first dimensions into `samples`."""
+        """Start scanning readable CUDA tensors, each paired with a token of yours."""
         if len(requests) == 1:
             tensor, token = requests[0]
             launcher = self._launchers.get(device := tensor.get_device()) or self._open(device)

@@ -15,20 +15,20 @@ SLOT_WORDS = FIRST_ROW + ROW_WORDS
 class Tally(NamedTuple):
     """The non-finite values of a tensor that has some."""
 
-    #: Of NaN, +inf and -inf. A complex element counts once, as the first of these that it holds.
+    #: The numbers of NaN, +inf and -inf. A complex element counts once.
     counts: tuple[int, int, int]
-    #: The lowest three flat indices, in row-major order, each with its kind.
+    #: The lowest three row-major indices, each with its kind's position in `counts`.
     first: tuple[tuple[int, int], ...]
     #: The number of equal parts into which the first dimension was cut, or 0.
     samples: int
-    #: The parts that hold one. Of more than 1,024 parts, a GPU lists at most 16.
+    #: The parts that hold a bad value. Of more than 1,024 parts, a GPU lists at most 16.
     rows: tuple[int, ...]
-    #: The finite values around them are all zero, as in a mask.
+    #: Whether the finite values around the bad ones are all zero, as in a mask.
     among_zeros: bool
 
     @property
     def kinds(self) -> int:
-        """A bit for each kind that occurs."""
+        """Has bit 0 set for NaN, bit 1 for +inf and bit 2 for -inf."""
         return sum(1 << kind for kind, count in enumerate(self.counts) if count)
 
     @classmethod

@@ -20,13 +20,13 @@ Weights = Callable[[], Sequence[Tensor]]
 class Clip:
     """One call of `clip_grad_norm_`, `clip_grads_with_norm_` or `clip_grad_value_`."""
 
+    #: Its parameters, its `max_norm` or `clip_value`, and whether it is the latter.
     parameters: list[Tensor]
-    #: Its `max_norm` or `clip_value`.
     limit: float | Tensor
     by_value: bool
     #: The L2 norm of the gradients as the call found them, on their device, if that is known.
     norm: Tensor | None
-    #: GradScaler's scale, if the gradients still included it.
+    #: GradScaler's scale if the gradients still included it, and whether they did.
     scale: Tensor | None
     site: Site = field(repr=False)
     #: An update's total norm includes it already.
@@ -46,9 +46,9 @@ class TotalNorm:
     """The L2 norm of an update's gradients, before any clipping and without the loss scale."""
 
     def __init__(self, value: Tensor, is_whole: bool) -> None:
-        #: A scalar on the gradients' device.
+        #: A scalar on the gradients' device, and its `Readout`.
         self.value = value
-        #: False if it is only of this rank's shards, or may be from after a clip.
+        #: False if it covers only this rank's shards, or may be from after a clip.
         self.is_whole = is_whole
         self.readout = Readout.of(value)
 

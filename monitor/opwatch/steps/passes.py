@@ -35,10 +35,15 @@ class Loss(NamedTuple):
 
 
 class Pass:
-    """What happens up to and including one `backward()`."""
+    """What happens up to and including one `backward()`.
+
+    Its model calls are recorded only while some plugin has `before_update`.
+    """
 
     def __init__(self, before: Pass | None) -> None:
+        #: Grows from pass to pass.
         self.number = next(_numbers)
+        #: Its `Batch`, or None.
         self.batch: Batch | None = None
         #: The number of samples; until the model is called, that of the pass before.
         self.size: int | None = None if before is None else before.size
@@ -46,14 +51,15 @@ class Pass:
         self.loss: Tensor | None = None
         #: GradScaler's scale, if one is in use.
         self.loss_scale: Tensor | None = None
-        #: The loss may be made of scaled gradients, as with a gradient penalty.
+        #: Whether the loss may be made of scaled gradients, as with a gradient penalty.
         self.loss_follows_scale = False
         #: Those of the tensors given to `backward()` that hold one number.
         self.scalar_losses: list[Tensor] = []
-        #: The loop zeroed the gradients of this pass without applying them.
+        #: Whether the loop zeroed its gradients without applying them.
         self.dropped = False
         #: The calls that clipped gradients between its backward and the next.
         self.clips: list[Clip] = []
+        #: The number of outermost model calls so far.
         self.call_count = 0
         self.recording = Recording()
         self._loss_is_scaled = False
@@ -65,7 +71,7 @@ class Pass:
 
     @property
     def arguments(self) -> Arguments | None:
-        """Those of the first model call."""
+        """The first model call's `(args, kwargs)`."""
         return self.recording.calls[0].arguments if self.recording.calls else None
 
     @property
@@ -81,7 +87,7 @@ class Pass:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """Those of the batch, or if it has none the tensors that the model was called with."""
+        """The batch's fields, or else the tensors that the model was called with."""
         if self.batch is not None and self.batch.fields:
             return self.batch.fields
         calls = self.recording.calls[self._sized_by or 0 :]
@@ -89,15 +95,17 @@ class Pass:
         return dict(tensors_in(dict(enumerate(args)) | kwargs))
 
     def unscaled_loss(self) -> Tensor:
+        """`loss` without GradScaler's scale."""
         assert self.loss is not None
         scale = self.loss_scale if self._loss_is_scaled else None
         return self.loss if scale is None else self.loss / scale
 
     def loss_value(self) -> float | None:
+        """The unscaled loss as a float. This waits for the GPU."""
         return None if self._readout is None else float(self._readout.wait().item().real)
 
     def samples(self) -> list[Sample]:
-        """All of them. This and `samples_at` wait for the GPU, and may start a loader's worker."""
+        """A `Sample` for each of its samples. This and `samples_at` wait for the GPU."""
         return self._arranged().all()
 
     def samples_at(
@@ -109,13 +117,14 @@ class Pass:
         trains: bool = True,
         related: Iterable[Sequence[int]] = (),
     ) -> list[Sample | None] | None:
-        """Whose some `elements` of a tensor of this pass are, as ranges of row-major indices.
+        """The `Sample` that holds each of `elements`, which are ranges of row-major indices.
 
-        A range gets None unless it is established to lie in one sample, and a span if it lies in
-        one packed document. The result is None if `shape` shows no axis of samples.
+        `shape` is that of a tensor of this pass. A range gets None unless it is established to lie
+        in one sample, and the result is None if `shape` shows no axis of samples.
 
-        The tensor may be one of the `fields`. Unless it `trains`, it may be of a call without
-        gradients. The shapes of `related` tensors, computed from it, may put its axes in doubt.
+        `field` says that the tensor is that field. With `trains=False` it may belong to a call
+        without gradients. `related` takes the shapes of tensors computed from it, which may put its
+        axes in doubt.
         """
         shapes = list(map(tuple, related))
         return self._arranged().samples_at(tuple(shape), elements, field, trains, shapes)

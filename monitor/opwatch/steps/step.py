@@ -27,6 +27,8 @@ _NOT_APPLIED = (Outcome.OVERFLOWED, Outcome.DROPPED, Outcome.SKIPPED, Outcome.RA
 
 @dataclass
 class Rerun:
+    """What `with step.rerun()` gives."""
+
     #: Whether the whole loss was computed again. If not, backward started from zero.
     complete: bool
     #: Whether it began where the loop got its batch, and not only at the model's call.
@@ -35,10 +37,10 @@ class Rerun:
     outputs: list[tuple[Pass, Tensor]] = field(default_factory=list)
     #: By name, the buffers that the loop's own code has replaced, as the rerun made them.
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    #: What cut it short, if anything did, and the tensors that that error may be about.
+    #: What cut it short, or None, and the variables of the code that raised.
     error: str | None = None
     suspects: list[Tensor] = field(default_factory=list)
-    #: The passes that were left out because their inputs were not kept, in words.
+    #: In words, the passes that were left out because their inputs were not kept, or None.
     lacked: str | None = None
 
 
@@ -85,6 +87,7 @@ class Step:
 
     @property
     def index(self) -> int:
+        """Its number."""
         return self._record.index
 
     @property
@@ -94,6 +97,7 @@ class Step:
 
     @property
     def batches(self) -> list[Batch]:
+        """Its batches so far."""
         return [fetched.batch for fetched in self._record.batches]
 
     @property
@@ -103,7 +107,7 @@ class Step:
 
     @property
     def forwards(self) -> list[Pass]:
-        """`passes` and, in their order among them, the latest that have had no backward."""
+        """`passes`, the pass in progress and the latest 8 that got no backward, in their order."""
         return forwards_of(self._record, self._machine)
 
     @property
@@ -113,7 +117,7 @@ class Step:
 
     @property
     def clips(self) -> list[Clip]:
-        """The loop's calls that have clipped gradients so far, outside compiled code."""
+        """A `Clip` for each time that the loop has clipped gradients, outside compiled code."""
         return [clip for each in self.passes for clip in each.clips]
 
     @property
@@ -130,7 +134,7 @@ class Step:
 
     @property
     def overflowed(self) -> bool:
-        """Whether GradScaler refuses the update in hand. May wait for the GPU."""
+        """Whether GradScaler refuses the update. This may wait for the GPU."""
         return self._arbiter.overflowed(self._record)
 
     @property
@@ -147,12 +151,12 @@ class Step:
 
     @property
     def decided_late(self) -> bool:
-        """Whether the device has dealt with the update, and plugins hear of it a step later."""
+        """Whether `decide` is called a step late, after the device has dealt with the update."""
         return self._record.outcome is Outcome.PENDING
 
     @property
     def captured(self) -> bool:
-        """Whether it was a replay of the loop's own CUDA graph, which has made the update too."""
+        """Whether the loop's own CUDA graph ran it, so `before_update` follows the update."""
         return self._arbiter.is_captured()
 
     @property
@@ -171,9 +175,9 @@ class Step:
         return self._record.weights_changed
 
     def skip(self) -> None:
-        """Withhold the update, and put buffers and plugin state back.
+        """[Withhold the update](monitor.md#skips), and put buffers and plugin state back.
 
-        Once the update has been applied, it only logs a warning.
+        Once the update has been applied, this only logs `request_ignored`.
         """
         self._arbiter.skip(self._record)
 
@@ -182,21 +186,24 @@ class Step:
     ) -> None:
         """Call `decide` with whether `flag` is set on any rank. Every rank must call this.
 
-        A tensor is a float32 scalar, 0 or 1. While it is set, no update is applied before `decide`
-        has had the chance to skip or raise. In `before_update`, `decide` may be called after the
-        hook has returned, since all plugins' flags are read together.
+        A tensor flag is a float32 scalar, 0 or 1. While it is set, no update is applied before
+        `decide` could skip or raise. All plugins' flags are read together, so `decide` may run
+        after `before_update` has returned.
 
-        `withholds` promises that `decide` skips or raises whenever the flag is set. Under
-        `decide: late` it may then be called only before the next step's update.
+        `withholds` promises that `decide` skips or raises whenever the flag is set. Under [`decide:
+        late`](monitor.md#deciding-late) it may then run during the next step.
         """
         self._arbiter.check(flag, decide, withholds)
 
     def gradient_norms(self) -> GradientNorms:
-        """For `before_update`. The first call makes a pass over them, which all plugins share."""
+        """In `before_update`, the `GradientNorms`, from one pass that all plugins share."""
         return self._arbiter.gradient_norms()
 
     def total_norm(self) -> TotalNorm | None:
-        """For `before_update`. None without gradients, or if an earlier update's covers them."""
+        """In `before_update`, the `TotalNorm`.
+
+        It is None if there are no gradients, or if an earlier update's norm covers them.
+        """
         return self._arbiter.total_norm()
 
     def share(self, text: str) -> list[str]:
@@ -209,6 +216,7 @@ class Step:
 
     @property
     def can_replay(self) -> bool:
+        """Whether `replay()` would succeed."""
         return self._arbiter.can_replay(self._record)
 
     def replay(self, otherwise: Callable[[], None] | None = None) -> bool:
@@ -220,6 +228,7 @@ class Step:
 
     @property
     def why_no_rerun(self) -> str | None:
+        """Why `rerun()` cannot be done, or None."""
         return self._reruns.why_not(self._record)
 
     @property
@@ -230,9 +239,9 @@ class Step:
     def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
         """Run the step's recorded calls again, eagerly and unseen by the loop.
 
-        Plugins that want ops now, and did not when the step began, get them. Gradients and buffers
-        are the rerun's inside the `with` block, and the loop's own again after it. With
-        `zero_gradient`, backward starts from zero, as it would under the smallest loss scale.
+        Plugins that want ops now get them. After the `with` block, gradients, buffers, random
+        generators and the attributes of modules and parameters are as the loop left them. With
+        `zero_gradient`, backward starts from zero.
         """
         return self._reruns.run(self._record, zero_gradient)
 

@@ -78,7 +78,7 @@ class CheckpointLog(Generic[T]):
         return type(self), ()  # a copy takes no part in this graph
 
     def record(self, value: T) -> None:
-        """Call it once for each call that `recall` did not know."""
+        """Keep `value`. Call it once for each call for which `recall()` gave None."""
         if self._recalled:  # their backward is over
             kept = (entry for entry in self._entries if id(entry) not in self._recalled)
             self._entries, self._recalled = deque(kept, maxlen=MAX_CALLS), set()
@@ -88,7 +88,7 @@ class CheckpointLog(Generic[T]):
             self._entries.append(_Entry(current, node, value))
 
     def recall(self) -> T | None:
-        """The value of the call that is being recomputed now, if one is."""
+        """The value of the call that is being recomputed now, or None."""
         if not self._entries or (running := _torch.current_node()) is None:
             return None
         node = _torch.node_number(running)

@@ -13,9 +13,10 @@ from opwatch.taps.graph_ops import Gradient, Receiver
 
 
 class GraphFunction(Receiver):
-    """Calls `function`. To the compiler that is one op, and no graph break.
+    """Call it in place of `function`, which `torch.compile` then takes for one op.
 
-    `function` returns a new tensor of its argument's shape, dtype and device. It needs no monitor.
+    The arguments are those of a transform [inside compiled code](plugins.md#inside-compiled-code).
+    It needs no monitor.
     """
 
     def __init__(self, function: Callable[[Tensor], Tensor], gradient: Gradient) -> None:

@@ -20,18 +20,22 @@ MODULE_KINDS = ("input", "module", "grad")
 
 @dataclass(slots=True)  # a frozen one takes five times as long to make
 class Selected:
+    """What the function of a `watch` or a `transform` is given."""
+
     #: The live tensor; with `#pick` or `batch:`, whatever is there. Copy what you keep.
     value: Any
+    #: Like `module` and `module:h.0.mlp`.
     kind: str
-    #: Like `module:h.0.mlp`, `module:.#logits` or `param:h.0.weight`.
     name: str
     #: Counts from 0 for each name, in each step.
     call: int
+    #: The `Batch` that it belongs to.
     batch: Batch | None
+    #: False in evaluation.
     training: bool
-    #: A checkpoint is computing call number `call` again. Only transforms see that.
+    #: Whether a checkpoint is computing this call again. Only transforms see such calls.
     recomputed: bool = False
-    #: For transforms: the tensor's dotted key in its value, however the selector picked it.
+    #: For transforms, the tensor's dotted key within the module's arguments or output.
     key: str = ""
 
 

@@ -18,14 +18,16 @@ ROOT = "."
 
 @dataclass(frozen=True)
 class Selector:
-    """`kind:glob#pick`. As the type of a Pydantic field it is read from text."""
+    """A parsed [selector](selectors.md). As the type of a plugin's option, it is read from text."""
 
+    #: The parts of `kind:glob#pick`.
     kind: str
     glob: str = ""
     pick: str | None = None
 
     @classmethod
     def parse(cls, text: str | Selector) -> Selector:
+        """Read one from text."""
         if isinstance(text, Selector):
             return text
         if not isinstance(text, str):

@@ -13,7 +13,7 @@ import torch
 
 
 def is_keyed_jagged(value: Any) -> bool:
-    """TorchRec's KeyedJaggedTensor, known by its methods."""
+    """Whether it is TorchRec's KeyedJaggedTensor, which `tensors_in` does not enter."""
     kind = type(value)
     return hasattr(kind, "lengths") and hasattr(kind, "keys") and hasattr(kind, "values")
 

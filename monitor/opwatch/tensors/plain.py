@@ -14,7 +14,7 @@ _COMMON = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def plain_tensor(tensor: Any) -> torch.Tensor:
-    """A strided tensor of real numbers, usually `tensor` itself. Raises if there is none.
+    """The values of any tensor as a strided real one, or an `OpwatchError`.
 
     A DTensor gives this rank's shard, a sparse or nested tensor the values that it stores, and a
     complex one an extra last axis of two.

@@ -20,10 +20,10 @@ def merged_axes(
     memory_order: bool = False,
     positions: bool = True,
 ) -> tuple[Axis, ...]:
-    """At least one axis, innermost first, that together reach each element once.
+    """The fewest axes that reach each element once, innermost first. There is at least one.
 
-    They run in row-major order, or with `memory_order` from the smallest stride to the largest.
-    Without `positions` more of them may merge, and their `step` means nothing.
+    Each has a `size`, a `stride` in memory and a `step` in row-major positions. `memory_order`
+    sorts them by stride. `positions=False` merges more of them, and makes `step` meaningless.
     """
     axes = [
         Axis(size, stride, math.prod(shape[at + 1 :]))

@@ -20,7 +20,11 @@ _SCALARS = (str, int, float, bytes, type(None), np.generic)
 def tensors_in(
     value: Any, key: str = "", whole: Callable[[Any], bool] | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor with its dotted key, which is "" for a bare one, and what `whole` accepts."""
+    """Yield each tensor in any nesting of containers, with its dotted key.
+
+    Containers are sequences, mappings, named tuples and dataclasses. A part that `whole` accepts is
+    given as it is.
+    """
     if isinstance(value, torch.Tensor) or (whole is not None and whole(value)):
         yield key, value
     elif not _is_flat(value) and (items := children(value)):

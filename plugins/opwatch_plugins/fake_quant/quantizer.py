@@ -16,12 +16,7 @@ from opwatch_plugins.fake_quant.scheme import Format, Observer, QuantizerError, 
 
 
 class FakeQuantizer(nn.Module):
-    """Rounds a tensor to a low-precision format, and passes its gradient straight through.
-
-    The observer is updated in training mode and frozen in evaluation mode. The options are those
-    of a `fake_quant` rule: see docs/fake_quant.md. Stochastic rounding starts from `seed`, or
-    else from the state of PyTorch's generator, which it leaves as it is.
-    """
+    """A module that rounds a tensor as a [`fake_quant` rule](fake_quant.md#fakequantizer) does."""
 
     state: Tensor
     stream: Tensor
