@@ -17,6 +17,7 @@ from references.api import promises
 from support import ROOT
 
 PRIVATE_TORCH = "opwatch._torch"
+PRIVATE_DEEPSPEED = "opwatch.engines.deepspeed"
 PUBLIC = {f"opwatch.{name}" for name in opwatch.__all__}
 PUBLIC |= {f"opwatch.plugin.{name}" for name in opwatch.plugin.__all__}
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["opwatch"]
@@ -35,7 +36,7 @@ LAYERS = [
     "version text encoding patching _torch",
     "finding",
     "errors",
-    "tensors files",
+    "tensors files engines",
     "gpu discovery batches",
     "scan bus distributed",
     "events",
@@ -207,7 +208,7 @@ def only_analysis_imports_duckdb(module):
 
 def private_torch_stays_in_one_module(module):
     """An underscored name that its user does not define is PyTorch's, or the core's in a plugin."""
-    if module.name != PRIVATE_TORCH:
+    if module.name not in (PRIVATE_TORCH, PRIVATE_DEEPSPEED):
         of_torch = (name for name in module.imports if within(name, "torch"))
         yield from (name for name in of_torch if any(map(is_private, name.split("."))))
         foreign = {n for n in attributes(module) if (unit_of(module.name), n) not in OWN_NAMES}

@@ -22,6 +22,7 @@ from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.drivers.feed import Batches
 from opwatch.drivers.patches import Patches
+from opwatch.engines.deepspeed import basic_optimizer
 from opwatch.errors import ConfigError, DroppedElsewhere, OpwatchError, PluginError, Unsupported
 from opwatch.events.writer import EventLog
 from opwatch.gpu import facts
@@ -280,6 +281,7 @@ class Monitor:
 
 def _listed(given: Any, kind: type[T], name: str) -> list[T]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    items = items if kind is nn.Module else list(map(basic_optimizer, items))
     for item in items:
         if not isinstance(item, kind):
             raise ConfigError(

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 Undo = Callable[[], None]
@@ -40,3 +43,36 @@ def wrap_method(instance: Any, name: str, around: Callable[..., Any]) -> Undo:
         put_back()
 
     return undo
+
+
+def when_imported(names: Collection[str], then: Callable[[ModuleType], None]) -> Undo:
+    """Call `then` with each of these modules once it has run. It imports none of them."""
+    for name in sorted(sys.modules.keys() & set(names)):
+        then(sys.modules[name])
+    sys.meta_path.insert(0, finder := _AfterImport(names, then))
+
+    def undo() -> None:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+
+    return undo
+
+
+class _AfterImport:
+    """An entry of `sys.meta_path`."""
+
+    def __init__(self, names: Collection[str], then: Callable[[ModuleType], None]) -> None:
+        self._names, self._then = names, then
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in self._names else None
+        if spec is not None:
+
+            def execute(original: Callable[[ModuleType], None], module: ModuleType) -> None:
+                put_back()
+                original(module)
+                self._then(module)
+
+            put_back = wrap_method(spec.loader, "exec_module", execute)
+        return spec

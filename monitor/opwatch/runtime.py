@@ -101,7 +101,8 @@ class Runtime:
             lambda record: self.driver.can_repeat(record),
             self.warn_once,
             self._summary,
-            lambda: models.clips_unseen,
+            models,
+            optimizers,
         )
         self.rerunner = Rerunner(
             self.machine,

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.discovery.index import Slot, TensorIndex
+from opwatch.engines import deepspeed
+from opwatch.engines.engine import Engine
+from opwatch.engines.fsdp1 import FlatUnit
+from opwatch.engines.shards import Shards
 from opwatch.tensors.rng import Generator, is_generator
 
 _REFUSED = {
     "DataParallel": "nn.DataParallel, whose replicas run on threads; use DistributedDataParallel",
-    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel); use fully_shard (FSDP2)",
-    "DeepSpeedEngine": "DeepSpeed, whose engine applies updates out of its sight",
+    "PipelineModule": deepspeed.PIPELINE,
 }
 
 
@@ -23,10 +28,21 @@ def _unsupported(module: nn.Module) -> Iterator[str]:
     for kind in type(module).__mro__:
         if kind.__name__ in _REFUSED and kind.__module__.startswith(("torch.", "deepspeed.")):
             yield _REFUSED[kind.__name__]
+    if deepspeed.is_engine(module) and (what := deepspeed.unsupported(module)):
+        yield what
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     while (inner := _torch.wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+def to_call_again(module: nn.Module) -> nn.Module:
+    """Without wrappers, but for an engine, which gathers or casts for the module inside it."""
+    while not (_torch.is_fsdp1(module) or deepspeed.is_engine(module)):
+        if (inner := _torch.wrapped_by(module)) is None:
+            break
         module = inner
     return module
 
@@ -54,6 +70,9 @@ class Models:
         self.compiled = False  # some module is compiled
         self.ran_compiled = False  # or some model has been called from compiled code
         self.clips_unseen = False  # compiled code clips their gradients
+        self.shards = Shards(self._stale)
+        self._engines: tuple[int, list[Engine]] = -1, []
+        self._shown: tuple[TensorIndex, TensorIndex] | None = None  # with the index it came from
         self._ddps = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
@@ -82,7 +101,9 @@ class Models:
         """`module` is being given a parameter or buffer."""
         self._alive[id(module)] = module
         table = _torch.own_buffers(module) if is_buffer else _torch.own_parameters(module)
-        if name not in table and id(module) in self.members:
+        # FSDP1 takes its parameters off their modules and puts them back in each pass.
+        is_new = name not in table and not self.shards.holds_place((id(module), name))
+        if is_new and id(module) in self.members:
             self._stale()
 
     def register(self, module: nn.Module, outermost: bool) -> Member | None:
@@ -98,6 +119,7 @@ class Models:
             elif outermost and not self.given and _has_state(top):
                 self._add_root(top)
         if inner is not module and (member := self.members.get(id(inner))) is not None:
+            self._notice_units(module)
             self._add(module, member.path)
         return self.members.get(id(module))
 
@@ -115,6 +137,16 @@ class Models:
         return list(self._ddps) if self._ddps else []
 
     @property
+    def engines(self) -> list[Engine]:
+        """Those that hold parameters of the watched models."""
+        if not self.shards:
+            return []
+        self._table(buffers=False)
+        if self._engines[0] != self.generation:
+            self._engines = self.generation, self.shards.engines(self.members)
+        return self._engines[1]
+
+    @property
     def in_use(self) -> bool:
         return any(root() is not None for root in self._roots)
 
@@ -129,6 +161,16 @@ class Models:
 
     def parameters(self) -> dict[str, Tensor]:
         return self._index(buffers=False).named.copy()
+
+    def shown_parameters(self) -> dict[str, Tensor]:
+        """What plugins see: the model's own names, and shards for what an engine holds."""
+        if not self.shards:
+            return self.parameters()
+        self.shards.update()
+        real = self._index(buffers=False)
+        if self._shown is None or self._shown[0] is not real:
+            self._shown = real, TensorIndex(self._own_tables(buffers=False))
+        return self._shown[1].named.copy()
 
     def buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
         buffers = self._index(buffers=True).named.copy()
@@ -151,9 +193,7 @@ class Models:
 
     def tensor_paths(self, buffers: bool) -> list[str]:
         """All that selects a tensor: its name in `parameters` or `buffers`, and each path."""
-        own = _torch.own_buffers if buffers else _torch.own_parameters
-        modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
-        tables = [(prefix, own(module)) for prefix, module in modules if module is not None]
+        tables = self._own_tables(buffers)
         paths = [
             p + name for p, table in tables for name, t in table.items() if t is not None or buffers
         ]
@@ -161,10 +201,9 @@ class Models:
 
     def other_paths(self, buffers: bool) -> dict[str, list[str]]:
         """A tensor's name -> the paths that differ from it: it is tied, or its name has a `'`."""
-        own = _torch.own_buffers if buffers else _torch.own_parameters
         paths: dict[int, list[str]] = {}
-        for prefix, ref in self._table(buffers):
-            for name, tensor in () if (module := ref()) is None else own(module).items():
+        for prefix, table in self._own_tables(buffers):
+            for name, tensor in table.items():
                 if tensor is not None:
                     paths.setdefault(id(tensor), []).append(prefix + name)
         named: dict[str, list[str]] = {}
@@ -198,6 +237,12 @@ class Models:
             self._owners = {id(p): name.rpartition(".")[0] for name, p in self.parameters().items()}
         return self._owners.setdefault(id(parameter), "") or None
 
+    def _own_tables(self, buffers: bool) -> list[tuple[str, dict[str, Any]]]:
+        """Each module's prefix, with its buffers or its parameters as plugins see them."""
+        own = _torch.own_buffers if buffers else self.shards.table_of
+        modules = [(prefix, ref()) for prefix, ref in self._table(buffers)]
+        return [(prefix, own(module)) for prefix, module in modules if module is not None]
+
     def _index(self, buffers: bool) -> TensorIndex:
         modules = self._table(buffers)
         if (index := self._indexes.get(buffers)) is None or not index.is_current():
@@ -210,7 +255,7 @@ class Models:
     def _forget(self, key: int) -> None:
         """A module is gone, and its tensors must be free to go too."""
         self.members.pop(key, None)
-        self._indexes = {}
+        self._indexes, self._shown = {}, None
 
     def _table(self, buffers: bool) -> list[tuple[str, weakref.ref[nn.Module]]]:
         if not self._tables:
@@ -223,6 +268,9 @@ class Models:
     def _refresh(self) -> None:
         self._roots = [root for root in self._roots if root() is not None]
         self.generation += 1
+        for root in self._roots:
+            if (model := root()) is not None:
+                self._notice_units(model)
         self.members.clear()
         self._tables, self._indexes = {False: [], True: []}, {}
         for root in self._roots:
@@ -231,11 +279,17 @@ class Models:
 
     def _add_root(self, model: nn.Module) -> None:
         self.any_found = True
+        self._notice_units(self._top(model))
         inside = {id(module) for module in model.modules()}
         if not self.given:  # a part that was used before the whole
             self._roots = [root for root in self._roots if id(root()) not in inside]
         self._roots.append(weakref.ref(model if self.given else unwrap(model)))
         self._refresh()
+
+    def _notice_units(self, model: nn.Module) -> None:
+        for module in model.modules() if _torch.FSDP1 in sys.modules else ():
+            if _torch.has_flat_parameter(module) and self.shards.engine_of(module) is None:
+                self.shards.add(FlatUnit(module))
 
     def _add(self, module: nn.Module, path: str) -> None:
         key = id(module)
@@ -254,7 +308,7 @@ class Models:
             return
         prefix = f"{path}." if path else ""
         for buffers, own in (False, _torch.own_parameters), (True, _torch.own_buffers):
-            if own(module) and self._tables:
+            if self._tables and (own(module) or (not buffers and self.shards.table_of(module))):
                 self._tables[buffers].append((prefix, ref))
         for name, child in _torch.own_children(module).items():
             if child is not None:

@@ -11,14 +11,27 @@ from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.discovery.models import Models
+from opwatch.engines.engine import Engine
+from opwatch.engines.optimizer import ShardedOptimizer
 from opwatch.tensors.graph import leaves_of
 
 # Their wrappers count steps and drive GradScaler, so they must run whole in a skipped step too.
 _FRAMEWORKS = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
+# The optimizers whose groups an engine has filled with its own buffers.
+_engines: weakref.WeakKeyDictionary[Optimizer, Engine] = weakref.WeakKeyDictionary()
+
+
+def groups_of(optimizer: Optimizer) -> list[list[Tensor]]:
+    """The script's parameters that it trains."""
+    engine = _engines.get(optimizer) if _engines else None
+    groups = None if engine is None else engine.stands_for(id(optimizer))
+    return groups or [group["params"] for group in getattr(optimizer, "param_groups", ())]
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+    return [p for group in groups_of(optimizer) for p in group]
 
 
 def unwrapped(optimizer: Optimizer) -> list[Optimizer]:
@@ -37,7 +50,7 @@ def find_wrappers() -> list[Optimizer]:
     """The live optimizers, such as Lookahead, that only pass a step on and so run no hooks."""
     kinds = {
         kind
-        for kind in _subclasses(Optimizer)
+        for kind in set(_subclasses(Optimizer)) - {ShardedOptimizer}
         if not _torch.has_step_wrapper(kind) and kind.__module__.split(".")[0] not in _FRAMEWORKS
     }
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
@@ -53,6 +66,7 @@ class Optimizers:
         self._models = models
         self._candidates: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._found: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._shown: weakref.WeakKeyDictionary[Optimizer, Optimizer] = weakref.WeakKeyDictionary()
         self._checked_generation = -1
         for optimizer in self.given:
             self._adopt(optimizer)
@@ -62,6 +76,23 @@ class Optimizers:
         if not self.given and _torch.has_step_wrapper(type(optimizer)):
             self._candidates[optimizer] = None
             self._checked_generation = -1
+
+    def note_engines(self, optimizer: Optimizer, engine: Engine) -> None:
+        """`optimizer` steps the buffers of `engine`."""
+        _engines[optimizer] = engine
+        if optimizer in self._found:
+            self.find_owners(optimizer)
+        else:
+            self.note(optimizer)
+
+    def shown(self, optimizer: Optimizer) -> Optimizer:
+        """What plugins see of it."""
+        shards = self._models.shards
+        if shards and optimizer not in self._shown:
+            if not any(map(shards.holds, parameters_of(optimizer))):
+                return optimizer
+            self._shown[optimizer] = ShardedOptimizer(optimizer, shards, groups_of)
+        return self._shown.get(optimizer, optimizer)
 
     def use(self, optimizer: Optimizer) -> bool:
         """`optimizer` is being used. Say whether it is one of the run's."""

@@ -47,7 +47,7 @@ class Channel:
 
 
 class Agreement:
-    """Ranks agree only where their updates are tied: under DDP, FSDP2 or a `data_group`."""
+    """Ranks agree only where their updates are tied: by a wrapper, an engine or a `data_group`."""
 
     def __init__(self, models: Models, data_group: Any) -> None:
         self._models, self._data_group = models, data_group
@@ -67,8 +67,8 @@ class Agreement:
             if self._replicated[0] != (key := (self._models.generation, len(self._models.ddps))):
                 ids = {id(p) for ddp in self._models.ddps for p in ddp.parameters()}
                 self._replicated = key, ids
-            own = weights()
-            if not any(id(p) in self._replicated[1] or _torch.is_distributed(p) for p in own):
+            own, shared, holds = weights(), self._replicated[1], self._models.shards.holds
+            if not any(id(p) in shared or holds(p) or _torch.is_distributed(p) for p in own):
                 # Weights of no module, such as master copies, may follow the shared ones.
                 watched = set(map(id, self._models.parameters().values()))
                 self._is_own = any(id(p) in watched for p in own)
@@ -110,6 +110,8 @@ class Agreement:
         return None if ddp is None or self._is_sharded() else ddp.process_group
 
     def _is_sharded(self) -> bool:
+        if self._models.engines:
+            return True
         if self._sharded is None or self._sharded[0] != self._models.generation:
             sharded = any(map(_torch.is_distributed, self._models.parameters().values()))
             self._sharded = self._models.generation, sharded

@@ -15,6 +15,7 @@ from torch.nn import utils
 from opwatch import _torch
 from opwatch.bus.source import find_site
 from opwatch.discovery.optimizers import parameters_of
+from opwatch.distributed.groups import is_distributed
 from opwatch.drivers.protocol import Core
 from opwatch.steps.clips import Clip
 
@@ -78,20 +79,34 @@ class Clipping:
             with core.bus.suspended():
                 norm = utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         result = original(*args, **kwargs)
+        shards, limit = core.models.shards, given["clip_value" if by_value else "max_norm"]
+        if gives_l2 and norm is None:  # Of an engine's shards it gives only this rank's norm.
+            is_partial = shards.holds(parameters[0]) and is_distributed()
+            norm = None if is_partial else result
+        if not any(engine.hides_gradients for engine in core.models.engines):
+            self._note(parameters, limit, by_value, norm)
+        return result
+
+    def by_fsdp1(self, original: Any, fsdp: Any, max_norm: float, norm_type: float = 2.0) -> Any:
+        step, self._inside = self._core.machine.step, True
+        try:
+            norm = original(fsdp, max_norm, norm_type)
+        finally:
+            self._inside = False
+        if step is not None and step.passes:
+            with self._core.bus.suspended():
+                parameters = list(fsdp.parameters())
+            self._note(parameters, max_norm, False, norm if float(norm_type) == 2 else None)
+        return norm
+
+    def _note(self, parameters: list[Tensor], limit: Any, by_value: bool, norm: Any) -> None:
+        core = self._core
         with core.bus.suspended():
             assert core.machine.step is not None
             last = core.machine.step.passes[-1]
-            last.clips.append(
-                Clip(
-                    parameters,
-                    given["clip_value" if by_value else "max_norm"],
-                    by_value,
-                    _torch.whole_value(result if gives_l2 and norm is None else norm),
-                    last.loss_scale if self._is_scaled(parameters) else None,
-                    find_site(sys._getframe(1), None),
-                )
-            )
-        return result
+            scale = last.loss_scale if self._is_scaled(parameters) else None
+            shown, site = core.models.shards.shown(parameters), find_site(sys._getframe(1), None)
+            last.clips.append(Clip(shown, limit, by_value, _torch.whole_value(norm), scale, site))
 
     def _is_scaled(self, parameters: list[Tensor]) -> bool:
         if self.scaler is None or not self.scaler.is_enabled():

@@ -104,6 +104,8 @@ class Driver(ABC):
 
     def gradients_zeroed(self, owner: Optimizer | nn.Module) -> None:
         optimizers = self.core.optimizers
+        if any(engine.hides_gradients for engine in self.core.models.engines):
+            return
         if isinstance(owner, Optimizer):
             whole = optimizers.use(owner) and len(optimizers.found()) == 1
         else:

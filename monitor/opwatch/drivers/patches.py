@@ -7,6 +7,7 @@ import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,13 @@ from opwatch import _torch, patching
 from opwatch.bus.calls import Arguments
 from opwatch.drivers import loaders
 from opwatch.drivers.clipping import Clipping
+from opwatch.drivers.deepspeed import DeepSpeedDriver
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed, LoaderBatches
 from opwatch.drivers.graphs import Graphs
 from opwatch.drivers.protocol import Core
 from opwatch.drivers.updates import Updates
+from opwatch.engines import deepspeed
 from opwatch.steps.passes import Loss
 
 
@@ -53,8 +56,10 @@ class Patches:
         for patch in PATCHES:
             if patch.handler is not None:
                 owner, _, name = patch.target.rpartition(".")
-                self._wrap(resolve_name(owner), name, patch.handler)
+                self._wrap(resolve_name(owner), name, functools.partial(patch.handler, self))
         self._clipping.install(self._undo)
+        engines = _torch.FSDP1, _torch.SHARDED_SCALER, deepspeed.MODULE
+        self._undo.callback(patching.when_imported(engines, self._patch_engine))
         self._undo.callback(loaders.note_indices())
         self._undo.callback(loaders.note_draws())
         end = functools.partialmethod(
@@ -64,12 +69,22 @@ class Patches:
         for replacement in _torch.before_compiled(self._core.tape.yield_to_compiled):
             self._undo.callback(patching.replace(*replacement))
         for owner, name in _torch.tracers():
-            self._wrap(owner, name, Patches._trace)
+            self._wrap(owner, name, self._trace)
 
     def watch_loaders(self) -> None:
         if not self._watches_loaders:
             self._watches_loaders = True
-            self._wrap(torch.utils.data.DataLoader, "__iter__", Patches._iterate)
+            self._wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
+
+    def _patch_engine(self, loaded: ModuleType) -> None:
+        if loaded.__name__ == deepspeed.MODULE:
+            listener = DeepSpeedDriver(self._core, self._driver, self._updates, self._note_scaled)
+            listener.install(loaded, self._wrap)
+        elif loaded.__name__ == _torch.FSDP1:
+            self._wrap(loaded.FullyShardedDataParallel, "clip_grad_norm_", self._clipping.by_fsdp1)
+        else:
+            self._wrap(loaded.ShardedGradScaler, "scale", self._scale)
+            self._wrap(loaded.ShardedGradScaler, "update", self._scaler_update)
 
     def _wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -77,7 +92,7 @@ class Patches:
         @functools.wraps(original, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
             if self._core.is_watching:
-                return handler(self, original, *args, **kwargs)
+                return handler(original, *args, **kwargs)
             return original(*args, **kwargs)
 
         hidden = _torch.never_compiled(patched)
@@ -212,10 +227,13 @@ class Patches:
         if (scale := _torch.scale_of(scaler)) is not None:
             with self._suspended():
                 scale = scale.clone()  # `update()` changes it in place
-            self._scaling = scale, self._scaling[1] if self._scaling else _torch.next_node_number()
-            if torch.is_tensor(result):
-                self._unscaled[result] = outputs, scale
+            self._note_scaled(outputs, result, scale)
         return result
+
+    def _note_scaled(self, loss: Any, scaled: Any, scale: Tensor) -> None:
+        self._scaling = scale, self._scaling[1] if self._scaling else _torch.next_node_number()
+        if torch.is_tensor(scaled):
+            self._unscaled[scaled] = loss, scale
 
     def _scaler_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         return self._updates.scaler_step(original, *args, **kwargs)
@@ -277,6 +295,17 @@ PATCHES = (
     Patch("torch.nn.Module.register_*", "Global hooks find new modules, parameters and buffers."),
     Patch("torch.jit.trace", "It and the other tracers and exporters run unwatched."),
     Patch("next(loader)", "Notes the indices of each batch that a DataLoader makes."),
+    Patch(
+        "FullyShardedDataParallel.clip_grad_norm_",
+        "Learns the gradients' norm.",
+        when="once FSDP1 is imported",
+    ),
+    Patch("ShardedGradScaler", "The same as for GradScaler.", when="once it is imported"),
+    Patch(
+        "DeepSpeedEngine",
+        "Finds engines, and sees their loss scale and their updates.",
+        when="once DeepSpeed is imported",
+    ),
     Patch("torch.utils.data.DataLoader.__iter__", "Sees batches.", when="after `watch_loaders()`"),
     Patch(
         "wrapper.step",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CellType
 from typing import Any
@@ -159,6 +159,17 @@ class Updates:
         with self._suspended():
             self._core.update_failed()
             self._driver().update_given_up()
+
+    @contextmanager
+    def by_engine(self) -> Iterator[None]:
+        """Around an engine's update, whose own calls of `optimizer.step()` are parts of it."""
+        self._in_step = self._locator.updating = True
+        try:
+            yield
+        except BaseException:
+            self._fail()
+            raise
+        self._in_step = self._locator.updating = False
 
     # GradScaler
 

@@ -113,7 +113,12 @@ class Context:
     @property
     def optimizers(self) -> list[Optimizer]:
         """The watched optimizers."""
-        return self._run.optimizers.all()
+        return list(map(self._run.optimizers.shown, self._run.optimizers.all()))
+
+    @property
+    def engine(self) -> str | None:
+        """`FSDP1` or `DeepSpeed`, if parameters and optimizers are shown by shard; else None."""
+        return next((engine.name for engine in self._run.models.engines), None)
 
     def module_paths(self) -> list[str]:
         """The path of every watched module, without wrappers. The root's is empty."""
@@ -126,7 +131,7 @@ class Context:
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Every watched parameter once, by its path."""
-        return self._run.models.parameters()
+        return self._run.models.shown_parameters()
 
     def named_buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
         """The buffers, and with `written_parameters` the frozen parameters that forward writes."""

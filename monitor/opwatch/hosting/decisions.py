@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from opwatch.discovery.models import Models
+from opwatch.discovery.optimizers import Optimizers
 from opwatch.distributed.agreement import Agreement
 from opwatch.errors import OpwatchError
 from opwatch.hosting.guard import running
@@ -42,12 +45,14 @@ class Decisions:
         can_repeat: Callable[[StepRecord], bool],
         warn: Callable[..., None],
         summary: StepSummary,
-        clips_unseen: Callable[[], bool],
+        models: Models,
+        optimizers: Optimizers,
     ) -> None:
         self._machine, self._host, self._taps = machine, host, taps
         self._agreement, self._quorum, self._rollback = agreement, quorum, rollback
         self._can_repeat, self._warn = can_repeat, warn
-        self._late, self._summary, self._clips_unseen = late, summary, clips_unseen
+        self._late, self._summary = late, summary
+        self._models, self._optimizers, self._shards = models, optimizers, models.shards
         self._total: list[TotalNorm | None] = []  # of the update in hand, once it is worked out
         self._control: UpdateControl | None = None
         self._norms: GradientNorms | None = None
@@ -73,6 +78,9 @@ class Decisions:
                 checks.join()
                 if not self._leave_to_device(step, record, control, checks):
                     checks.decide(checks.wait())
+        if self._gated is None:  # The engine may free its gradients as it goes.
+            self._listed = None
+            self._shards.hide_gradients()
         return record.decision is Decision.APPLY
 
     def settle(self, record: StepRecord) -> bool:
@@ -99,6 +107,8 @@ class Decisions:
         if is_left_to_device:
             return Outcome.PENDING
         if record.decision is Decision.APPLY:
+            if not self._overflowed and (norm := control.measured_norm()) is not None:
+                self._summary.add_update(control.optimizer, TotalNorm(norm, is_whole=True))
             return Outcome.OVERFLOWED if self._overflowed else Outcome.APPLIED
         control.undo()
         control.withhold()
@@ -122,11 +132,14 @@ class Decisions:
             self._control.open_gate()
         self._control = self._gated = self._norms = self._listed = None
         self._is_left_to_device = False
+        self._shards.hide_gradients()
 
     def _collect(self, step: Step, control: UpdateControl) -> Checks:
         checks = self._collecting = Checks(self._agreement)
         try:
-            self._taps.before_update(control.gradients, control.gradient_scale)
+            if self._host.plan.hooks["before_update"] or self._taps.watch_gradients:
+                self._shards.show_gradients()
+            self._taps.before_update(self._weights, control.gradient_scale)
             self._host.call("before_update", step)
             # Its copy to the host starts before the flags', so waiting for those covers it.
             self._summary.add_update(control.optimizer, self._total_norm())
@@ -221,9 +234,9 @@ class Decisions:
         assert control is not None and record is not None
         if not self._total:
             clips = [each.clips for each in record.passes if not each.dropped]
-            is_late = control.captured or self._clips_unseen()
+            is_late = control.captured or self._models.clips_unseen
             self._total.append(
-                total_norm(clips, control.parameters, self._norms, control.gradient_scale, is_late)
+                total_norm(clips, self._weights, self._norms, control.gradient_scale, is_late)
             )
         return self._total[0]
 
@@ -232,9 +245,20 @@ class Decisions:
         if self._control is None:
             raise OpwatchError("step.gradient_norms() works only in before_update")
         if self._listed is None:
-            weights, gradients = self._control.with_gradients()
-            self._listed = weights, self._gradient_table.plan(gradients)
+            weights = self._weights()
+            gradients = [p.grad for p in weights]
+            present = [at for at, each in enumerate(gradients) if each is not None]
+            plan = self._gradient_table.plan([gradients[at] for at in present])  # type: ignore[misc]
+            self._listed = [weights[at] for at in present], plan
         return self._listed
+
+    def _weights(self) -> list[Tensor]:
+        """Those of the update in hand, as plugins see them."""
+        assert self._control is not None
+        return self._shards.shown(self._control.parameters())
+
+    def shown(self, optimizer: Optimizer) -> Optimizer:
+        return self._optimizers.shown(optimizer)
 
     def is_captured(self) -> bool:
         return self._control is not None and self._control.captured

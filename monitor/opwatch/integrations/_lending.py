@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -32,13 +30,8 @@ def lent_to_trainers(monitor: Monitor) -> Iterator[None]:
             train = _lending(monitor, getattr(module.Trainer, method), integration)
             undo.callback(patching.replace(module.Trainer, method, train))
 
-        for name in _TRAINERS.keys() & sys.modules.keys():
-            patch(sys.modules[name])
-        sys.meta_path.insert(0, finder := _AfterImport(patch))
-        try:
-            yield
-        finally:
-            sys.meta_path[:] = [each for each in sys.meta_path if each is not finder]
+        undo.callback(patching.when_imported(_TRAINERS, patch))
+        yield
 
 
 def _lending(monitor: Monitor, train: Callable[..., Any], integration: str) -> Callable[..., Any]:
@@ -51,24 +44,3 @@ def _lending(monitor: Monitor, train: Callable[..., Any], integration: str) -> C
         return train(trainer, *args, **kwargs)
 
     return lending
-
-
-class _AfterImport:
-    """An entry of `sys.meta_path` that calls `then` with a trainer's module once that has run."""
-
-    def __init__(self, then: Callable[[ModuleType], None]) -> None:
-        self._then = then
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _TRAINERS else None
-        if spec is not None:
-
-            def execute(original: Callable[[ModuleType], None], module: ModuleType) -> None:
-                put_back()
-                original(module)
-                self._then(module)
-
-            put_back = patching.wrap_method(spec.loader, "exec_module", execute)
-        return spec

@@ -53,7 +53,8 @@ def _may_be_state(value: Any) -> bool:
     plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
     if not plain or value.requires_grad or value.is_inference() or value.is_meta:
         return False
-    return bool(value.is_contiguous() and value.nbytes <= _MAX_STATE_BYTES)
+    is_freed = value.untyped_storage().nbytes() < value.nbytes  # as FSDP1 leaves its views
+    return bool(not is_freed and value.is_contiguous() and value.nbytes <= _MAX_STATE_BYTES)
 
 
 def keep_generators(undo: ExitStack, models: Models) -> Callable[[torch.Generator], None]:
@@ -76,7 +77,8 @@ def use_stand_ins(undo: ExitStack, models: Models) -> dict[int, nn.Parameter]:
     for module in models.modules():
         table = _torch.own_parameters(module)
         for name, parameter in table.items():
-            if type(parameter) is nn.Parameter and parameter.requires_grad:
+            is_plain = type(parameter) is nn.Parameter and not models.shards.holds(parameter)
+            if is_plain and parameter.requires_grad:
                 if id(parameter) not in stand_ins:
                     stand_ins[id(parameter)] = _stand_in(undo, parameter)
                 undo.callback(table.__setitem__, name, parameter)

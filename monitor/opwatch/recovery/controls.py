@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from opwatch import _torch
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import parameters_of
+from opwatch.engines.deepspeed import Zero
 from opwatch.gpu.readout import Readout
 from opwatch.tensors.rng import RandomState
 
@@ -20,24 +22,12 @@ from opwatch.tensors.rng import RandomState
 class UpdateControl:
     """One update. An engine's driver makes it, and does not run an update that is withheld."""
 
-    #: What plugins are shown as `step.optimizer`.
     optimizer: Optimizer | None = None
     #: It has been made already, inside a CUDA graph.
     captured = False
 
     def parameters(self) -> list[Tensor]:
         raise NotImplementedError
-
-    def with_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters that have a gradient, and those gradients."""
-        weights = self.parameters()
-        gradients = [p.grad for p in weights]
-        present = [at for at, each in enumerate(gradients) if each is not None]
-        return [weights[at] for at in present], [gradients[at] for at in present]  # type: ignore[misc]
-
-    def gradients(self) -> dict[int, Tensor]:
-        """By the id of their parameter."""
-        return {id(p): each for p, each in zip(*self.with_gradients(), strict=True)}
 
     @property
     def gradient_scale(self) -> Tensor | None:
@@ -67,11 +57,16 @@ class UpdateControl:
     @torch.no_grad()
     def withhold(self) -> None:
         """The loop may go on to use the gradients, or add the next ones to them."""
-        for gradient in self.gradients().values():
-            gradient.zero_()
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.zero_()
 
     def undo(self) -> None:
         """Take back what the engine did before the decision."""
+
+    def measured_norm(self) -> Tensor | None:
+        """Once it is applied: the whole norm of its gradients, if the engine has measured that."""
+        return None
 
 
 class ManualUpdate(UpdateControl):
@@ -143,6 +138,44 @@ class OptimizerUpdate(UpdateControl):
             optimizer.state.update(state)
 
         self.on_undo(undo)
+
+
+class ZeroUpdate(UpdateControl):
+    """One update of DeepSpeed's. Making it takes all ranks if the loss is scaled."""
+
+    optimizer: Optimizer
+
+    def __init__(self, engine: Zero) -> None:
+        self._engine, self.optimizer = engine, engine.basic_optimizer
+        self._module: Any = engine.module()
+        self._scale = engine.loss_scale()
+        # Asked now, since a plugin may ask on one rank alone. The engine is then spared the wait.
+        self._overflows = self._scale is not None and engine.finds_overflow()
+        self._was_run = False
+
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer)
+
+    @property
+    def gradient_scale(self) -> Tensor | None:
+        return self._scale
+
+    def overflowed(self) -> bool:
+        """The engine also refuses most updates whose norm is not finite, but says so only after."""
+        return not self._module.was_step_applied() if self._was_run else self._overflows
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with nullcontext() if self._scale is None else self._engine.knowing(self._overflows):
+            yield
+        self._was_run = True
+
+    def withhold(self) -> None:
+        """The engine has dropped the gradients itself."""
+
+    def measured_norm(self) -> Tensor | None:
+        norm = self._module.get_global_grad_norm()
+        return None if norm is None else torch.as_tensor(norm).detach().reshape(())
 
 
 def save_wrapper(wrapper: Optimizer) -> Callable[[], None]:

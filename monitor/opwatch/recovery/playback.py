@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from opwatch import _torch
 from opwatch.bus.dispatch import Bus
-from opwatch.discovery.models import unwrap
+from opwatch.discovery.models import to_call_again
 from opwatch.steps.recording import BackwardCall, Entry, RootCall, Source
 from opwatch.tensors.tree import tensors_in
 
@@ -96,7 +96,7 @@ class Playback:
                     return _MISSING
                 if _torch.wrapped_by(module) and (devices := getattr(module, "device_ids", None)):
                     tensors = [tensor.to(devices[0]) for tensor in tensors]  # as DDP would
-                module = unwrap(module)
+                module = to_call_again(module)
                 _set_training(modes, module, entry.training)
                 modes.enter_context(calls.from_site(entry.site, is_root=True))
                 args, kwargs = entry.filled(tensors)

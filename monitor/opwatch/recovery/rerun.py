@@ -14,6 +14,7 @@ from opwatch.batches.stream import Current
 from opwatch.bus.dispatch import Bus, Listener
 from opwatch.discovery.optimizers import Optimizers, parameters_of
 from opwatch.distributed.groups import is_distributed
+from opwatch.engines.engine import Engine
 from opwatch.gpu.budget import Budget
 from opwatch.recovery import aside
 from opwatch.recovery.playback import Playback
@@ -91,7 +92,8 @@ class Rerunner:
         """Whether a forward pass runs collectives."""
         syncs = any(isinstance(each, nn.SyncBatchNorm) for each in self._models.modules())
         sharded = any(map(_torch.is_distributed, self._models.parameters().values()))
-        return sharded or (syncs and is_distributed())
+        gathers = any(engine.gathers_weights for engine in self._models.engines)
+        return sharded or gathers or (syncs and is_distributed())
 
     def run(self, record: StepRecord, zero_gradient: bool) -> AbstractContextManager[Rerun]:
         """Passes from before an applied update only make what later ones may have used."""
@@ -114,7 +116,7 @@ class Rerunner:
         lost = sum(each.recording.released for each in live)
         rerun = Rerun(complete=True, from_start=all(each.recording.from_start for each in live))
         rerun.lacked = f"{lost} of {len(live)} passes, since {_RELEASED}" if lost else None
-        return self._rerun(passes, rerun, play)
+        return self._rerun(passes, rerun, play, self._models.engines)
 
     def run_to_error(self, tensors: list[Tensor]) -> AbstractContextManager[Rerun]:
         """The pass in progress, without a backward, and with a last call that raised."""
@@ -137,7 +139,7 @@ class Rerunner:
                 found = (playback.result(*maker) for maker in makers if maker is not None)
                 rerun.suspects += [tensor for tensor in found if tensor is not None]
 
-        return self._rerun([current], rerun, play)
+        return self._rerun([current], rerun, play, ())
 
     def _passes(self, record: StepRecord) -> list[Pass]:
         """With the one in progress, which has what the loop did to the gradients."""
@@ -148,14 +150,23 @@ class Rerunner:
 
     @contextmanager
     def _rerun(
-        self, passes: list[Pass], rerun: Rerun, play: Callable[[Playback, Rerun], None]
+        self,
+        passes: list[Pass],
+        rerun: Rerun,
+        play: Callable[[Playback, Rerun], None],
+        engines: Sequence[Engine],
     ) -> Iterator[Rerun]:
+        """`engines` are those whose backward will run."""
+        shards = self._models.shards
         entries = [entry for each in passes for entry in each.recording.entries]
         with self._bus.suspended(), ExitStack() as undo:
             weights = {id(p): p for p in self._weights()}
             buffers = self._models.buffers(written_parameters=True)
             made = {name: self._tape.maker_of(tensor) for name, tensor in buffers.items()}
-            before_draw = self._set_aside(undo, list(weights.values()))
+            before_draw = self._set_aside(
+                undo, [p for p in weights.values() if not shards.holds(p)]
+            )
+            shards.set_aside(undo, engines)
             self._rollback.restore_buffers()
             self._rollback.restore_plugins()
             with self._rerunning(weights, before_draw):
@@ -163,10 +174,12 @@ class Rerunner:
                 try:
                     play(playback, rerun)
                 except Exception as error:  # the model may not bear a second call, or lack memory
-                    if any(map(_torch.is_distributed, weights.values())):
+                    if engines or any(map(_torch.is_distributed, weights.values())):
                         raise  # the other ranks would wait for this one's shards for ever
                     rerun.error = f"{type(error).__name__}: {error}".partition("\n")[0].strip(": ")
                     rerun.suspects += tensors_near(error)
+            if engines:
+                shards.show_gradients()
             for name, maker in made.items():
                 if maker is not None and (again := playback.result(*maker)) is not None:
                     rerun.buffers[name] = again
@@ -195,6 +208,8 @@ class Rerunner:
                     if losses is None:
                         rerun.complete, losses = False, [t.detach() for t in outputs if not t.dim()]
                         torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))
+                    for engine in self._models.engines:
+                        engine.rerun_backward_ended()
                     rerun.outputs += [(of_pass, loss) for loss in losses]
 
     def _call(self, playback: Playback, of_pass: Pass, entry: Entry) -> Any:
@@ -254,7 +269,8 @@ class Rerunner:
             undo.callback(setattr, locator, "updating", locator.updating)
             undo.callback(setattr, self, "running", False)
             locator.updating, self.running = False, True
-            if self._models.ddps or any(map(_torch.has_accumulation_hooks, weights.values())):
+            own = (p for p in weights.values() if not self._models.shards.holds(p))
+            if self._models.ddps or any(map(_torch.has_accumulation_hooks, own)):
                 weights.update(aside.use_stand_ins(undo, self._models))
             with self._taps.rerunning(), self._bus.lent(self._new_listeners(), before_draw):
                 yield

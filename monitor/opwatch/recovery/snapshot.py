@@ -107,7 +107,9 @@ class BufferSnapshot:
             table[name] = tensor  # forward may have put another in its place
             if tensor is None or saved is None or tensor.is_inference():
                 continue
-            if (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
+            # FSDP1 casts the buffers for good in its first forward pass.
+            is_cast = tensor.dtype != saved.dtype and not self._models.engines
+            if tensor.shape != saved.shape or is_cast:
                 with _torch.outside_inference():
                     tensor.data = saved.clone()
             elif tensor.layout != torch.strided:

@@ -11,7 +11,7 @@ from torch import nn
 
 from opwatch.bus.calls import Arguments
 from opwatch.bus.dispatch import Bus
-from opwatch.discovery.models import unwrap
+from opwatch.discovery.models import to_call_again, unwrap
 from opwatch.gpu.budget import Budget
 from opwatch.recovery import aside
 from opwatch.recovery.snapshot import BufferSnapshot
@@ -48,7 +48,7 @@ class ModelCall:
         """Make the call on a copy of its arguments, without gradients, and return its result.
 
         Only the model's own hooks and this plugin's transforms run, with `training` false. Buffers,
-        modules' attributes and random generators are put back. Under FSDP2, every rank must do
+        modules' attributes and random generators are put back. With shards, every rank must do
         this.
         """
         models = self._bus.calls.models
@@ -66,7 +66,7 @@ class ModelCall:
             undo.enter_context(self._bus.unheard())
             undo.enter_context(self._taps.only_transforms_of(self._plugin))
             undo.enter_context(self._bus.calls.passing(False))
-            return self.module(*args, **kwargs)
+            return to_call_again(self._module)(*args, **kwargs)
 
     def _copied_arguments(self) -> Arguments:
         """A model may overwrite its inputs, or add to a cache of keys and values among them."""

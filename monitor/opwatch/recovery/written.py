@@ -21,12 +21,12 @@ class FrozenWatch:
     """
 
     def __init__(self, models: Models) -> None:
-        self._models = models
+        self._models, held = models, models.shards.holds
         frozen = [
             (module, name, tensor)
             for module in models.modules()
             for name, tensor in _torch.own_parameters(module).items()
-            if _is_frozen(tensor) and not models.is_written(module, name)
+            if _is_frozen(tensor) and not (models.is_written(module, name) or held(tensor))
         ]
         self._before: list[tuple[nn.Module, str, Tensor, Any, Tensor | None]] = []
         room = _MAX_COPIED_BYTES

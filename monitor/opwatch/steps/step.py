@@ -55,6 +55,8 @@ class Arbiter(Protocol):
 
     def total_norm(self) -> TotalNorm | None: ...
 
+    def shown(self, optimizer: Optimizer) -> Optimizer: ...
+
     def is_captured(self) -> bool: ...
 
     def was_withheld(self, record: StepRecord) -> bool: ...
@@ -129,8 +131,8 @@ class Step:
     @property
     def optimizer(self) -> Optimizer | None:
         """In `before_update`, the optimizer that is about to step."""
-        optimizer: Optimizer | None = self._record.updating
-        return optimizer
+        optimizer = self._record.updating
+        return None if optimizer is None else self._arbiter.shown(optimizer)
 
     @property
     def overflowed(self) -> bool:

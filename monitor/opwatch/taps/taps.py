@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -169,19 +169,24 @@ class Taps:
             for tap in taps:
                 watches.show(tap, "loss", value, call)
 
-    def before_update(self, gradients: Callable[[], Mapping[int, Tensor]], scale: Any) -> None:
-        """`gradients` gives them by the id of their parameter. They include `scale`, if any."""
+    @property
+    def watch_gradients(self) -> bool:
+        return bool(self._watching["param_grad"])
+
+    def before_update(self, weights: Callable[[], Sequence[Tensor]], scale: Any) -> None:
+        """`weights` gives those of the update. Their gradients include `scale`, if any."""
         if taps := self._watching["param_grad"]:
-            tied, found = self._models.other_paths(buffers=False), gradients()
-            for path, parameter in self._models.parameters().items():
-                gradient = found.get(id(parameter))
+            tied, updated = self._models.other_paths(buffers=False), set(map(id, weights()))
+            for path, parameter in self._models.shown_parameters().items():
+                gradient = parameter.grad if id(parameter) in updated else None
                 if gradient is not None and watches.wanting(taps, path, tied):
-                    value = gradient if scale is None else gradient / scale
-                    watches.show_named(taps, {path: value}, self._number, tied)
+                    if scale is not None:
+                        gradient = self._models.shards.unscaled_gradient(parameter, scale)
+                    watches.show_named(taps, {path: gradient}, self._number, tied)
 
     def after_update(self) -> None:
         models = self._models
-        for kind, tensors in ("param", models.parameters), ("buffer", models.buffers):
+        for kind, tensors in ("param", models.shown_parameters), ("buffer", models.buffers):
             if taps := self._watching[kind]:
                 tied = models.other_paths(buffers=kind == "buffer")
                 watches.show_named(taps, tensors(), self._number, tied)

@@ -37,7 +37,7 @@ class Dump:
             see = partial(self._see_field, name)
             context.watch(selector, see, self._wants_fields, ragged=True, in_graph=True)
         for glob in config.params:
-            # This goes on after the dump has stopped, since FSDP2's ranks gather shards together.
+            # This goes on after the dump has stopped, since the ranks gather shards together.
             context.watch(f"param:{glob}", self._see_parameter, self._is_due)
 
     def _wants_fields(self, step: int) -> bool:
@@ -58,7 +58,7 @@ class Dump:
         self._params.add(name)
         tensor: Any = selected.value
         if hasattr(tensor, "full_tensor"):
-            tensor = tensor.detach().full_tensor()
+            tensor = tensor.full_tensor()
         if self._context.rank != 0 or self._writer.stopped:
             return
         try:

@@ -107,6 +107,7 @@ class FakeQuant:
 
     @hookimpl
     def on_start(self) -> None:
+        self._refuse_engine()
         if self.config.export == COMPRESSED:
             require_library()
         if (path := self.config.export_path) and path.exists():
@@ -138,6 +139,7 @@ class FakeQuant:
 
     @hookimpl
     def before_forward(self, call: ModelCall) -> None:
+        self._refuse_engine()
         self._check_export()
         if self._sweep and self.context.step >= self.config.start_step and not self._replaying:
             self._sweep.before_forward(call)
@@ -187,6 +189,13 @@ class FakeQuant:
         sweeps = self._sweep and self._sweep.has_work
         wanted = self._always or sweeps or reports.schedule(step) or not reports.has_trained
         return bool(wanted and step >= self.config.start_step)
+
+    def _refuse_engine(self) -> None:
+        if engine := self.context.engine:
+            raise ConfigError(
+                f"{self.context.name}: fake_quant does not support {engine}, whose flat buffers "
+                "cut a weight's rows and groups apart. Use DDP or FSDP2 (fully_shard)"
+            )
 
     def _check_export(self) -> None:
         """As soon as there is a model, so that no training is spent on what cannot be saved."""

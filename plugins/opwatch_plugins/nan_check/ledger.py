@@ -24,6 +24,7 @@ from opwatch_plugins.nan_check.values import COMPUTED, MOVED, REMOTE, Grade, Ori
 
 SUSPECT_GENERATIONS = 100
 MAX_WAITING = 64
+HELD_ROWS = 32
 _FAR = 1 << 40
 
 
@@ -44,6 +45,8 @@ class Ledger:
         self.careful = True
         #: In a rerun, births keep their op's inputs for the bundle.
         self.keeps_calls = False
+        #: How many ops' inputs are then held until it is known who needs them.
+        self.held_rows = HELD_ROWS
         #: The tags of what may be non-finite. While there are none, the tape is dropped unread.
         self.tainted = WeakSet[Tag]()
         #: Under `strict`, the first op output that each origin's value reached, by its order.
@@ -53,7 +56,7 @@ class Ledger:
         #: The latest non-finite values that look accidental and went into a collective.
         self.sent: deque[Trace] = deque(maxlen=64)
         self._lock = threading.Lock()  # backward runs on a thread for each device
-        self._strict = strict
+        self._context, self._strict = context, strict
         self._max_call_bytes = self._call_room = max_call_bytes
         self._waiting = ReadoutQueue[tuple[list[Row], ScanResults]](MAX_WAITING)
         self._held: set[int] = set()  # the memory that the calls of unsettled rows refer to
@@ -66,6 +69,10 @@ class Ledger:
             self.last_generation + _FAR,
         )
         self.careful, self.keeps_calls = True, keep_calls and self._max_call_bytes > 0
+        if self.keeps_calls:  # A gathered weight is freed as soon as its module has run.
+            weights = self._context.named_parameters().values()
+            is_sharded = self._context.engine or any(hasattr(p, "full_tensor") for p in weights)
+            self.held_rows = 0 if is_sharded else HELD_ROWS
         self._call_room = 2 * self._max_call_bytes
 
     def close(self) -> None:

@@ -27,7 +27,6 @@ from opwatch_plugins.nan_check.tape import NO_TAG, SCANNED, Details, Tag
 from opwatch_plugins.nan_check.values import COMPUTED, MOVED, OUTSIDE, REMOTE, UNCHECKED, UNSET
 
 MAX_OPEN_ROWS = 1024  # rows that lived longer would set off full garbage collections
-HELD_ROWS = 32  # in a rerun, whose inputs are kept until it is known who needs them
 _PLAIN, _LISTS = frozenset((Tensor, nn.Parameter)), frozenset((list, tuple))
 _NO_TENSORS = frozenset((type(None), int, float, bool))
 _readable, _on_host = Scanner.readable, Scanner.on_host
@@ -93,7 +92,7 @@ class Tracer:
             setattr(output.untyped_storage(), tags.name, tag)
             if jobs:
                 self._scanner.start(jobs, tags.moment.samples, tags.any_output)
-        if len(ledger.tape) > (HELD_ROWS if ledger.keeps_calls else MAX_OPEN_ROWS):
+        if len(ledger.tape) > (ledger.held_rows if ledger.keeps_calls else MAX_OPEN_ROWS):
             self._before_writing.clear()  # What is still here belongs to ops that raised.
             ledger.settle(wait=ledger.keeps_calls)
 

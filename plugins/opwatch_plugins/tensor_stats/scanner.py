@@ -72,7 +72,7 @@ class StatsScanner:
     ) -> None:
         """`values` is `plain_tensor(tensor)`."""
         dtype, shape = tensor.dtype, (values if tensor.is_nested else tensor).shape
-        size = values.numel()
+        shape, size = getattr(tensor, "whole_shape", shape), values.numel()
         device = values.get_device() if size and values.is_cuda else _HOST
         with self._lock:
             if device == _HOST:
