@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from operator import getitem, or_
 from types import CellType, FrameType, FunctionType
@@ -215,7 +215,7 @@ def whole_value(value: Any) -> torch.Tensor | None:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """A number that grows with each in-place change."""
+    """A number that grows with each in-place change, other than one through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -245,6 +245,34 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def output_shape(node: Any, output: int) -> torch.Size | None:
+    try:
+        return torch.Size(node._input_metadata[output].shape)
+    except (IndexError, RuntimeError, TypeError):  # a nested tensor's is not a list of numbers
+        return None
+
+
+@cache
+def _saved_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_checkpointed(node: Any) -> bool:
+    if node.name() == "CheckpointFunctionBackward":
+        return True
+    kind: type = type(node)
+    for name in _saved_fields(kind):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # it has been freed, which backward is about to tell the loop
+            return False
+        for each in saved if isinstance(saved, tuple) else (saved,):
+            hook = getattr(each, "unpack_hook", None)
+            if getattr(hook, "__module__", None) == "torch.utils.checkpoint":
+                return True
+    return False
 
 
 def in_custom_function() -> bool:
@@ -571,6 +599,7 @@ def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
 
 
 def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """The hooks on its gradient."""
     return list((tensor._backward_hooks or {}).values())
 
 
@@ -792,6 +821,10 @@ def clip_cell(function: Any) -> CellType | None:
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def prefixed_store(prefix: str) -> Any:
+    return _C._distributed_c10d.PrefixStore(prefix, default_store())
 
 
 # DataLoader

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
 
     from opwatch.batches.batch import Batch
     from opwatch.bus.op import Op
     from opwatch.recovery.trial import ModelCall
     from opwatch.steps.step import Step
+    from opwatch.tensors.graph import LossGraph
 
 hookimpl = pluggy.HookimplMarker("opwatch")
 hookspec = pluggy.HookspecMarker("opwatch")
@@ -93,11 +95,26 @@ def on_evaluation(outputs: list[Tensor]) -> None:
 
 
 @hookspec
+def before_backward(graph: LossGraph) -> None:
+    """The loop's `backward()` is about to run through `graph`. Keeping it keeps activations."""
+
+
+@hookspec
+def before_zero_grad(owner: Optimizer | nn.Module) -> None:
+    """The loop has called `owner.zero_grad()`. A call inside compiled code does not fire it."""
+
+
+@hookspec
 def before_update(step: Step) -> None:
     """The gradients of `step.optimizer` are final, and the plugin may still withhold the update.
 
     Fires for each optimizer of the step, or in a run without one after each backward.
     """
+
+
+@hookspec
+def after_update(optimizer: Optimizer) -> None:
+    """`optimizer` has applied an update. Under `decide: late` the device may have withheld it."""
 
 
 @hookspec

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from opwatch._torch import dispatch_modes as dispatch_modes
     from opwatch._torch import process_groups as process_groups
     from opwatch._torch import raw_stream as raw_stream
+    from opwatch._torch import tensor_hooks as tensor_hooks
+    from opwatch._torch import version as version
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
     from opwatch.batches.rows import Rows as Rows
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from opwatch.taps.selected import Selected as Selected
     from opwatch.taps.selector import Selector as Selector
     from opwatch.tensors.containers import is_keyed_jagged as is_keyed_jagged
+    from opwatch.tensors.graph import LossGraph as LossGraph
     from opwatch.tensors.plain import plain_tensor as plain_tensor
     from opwatch.tensors.strides import merged_axes as merged_axes
     from opwatch.tensors.tree import map_tensors as map_tensors
@@ -60,6 +63,7 @@ _HOMES = {
     "GraphFunction": "taps.graph_function",
     "Kernel": "gpu.kernel",
     "Layout": "batches.batch",
+    "LossGraph": "tensors.graph",
     "ModelCall": "recovery.trial",
     "Op": "bus.op",
     "OpCall": "bundle.writer",
@@ -93,7 +97,9 @@ _HOMES = {
     "raw_stream": "_torch",
     "resident_blocks": "gpu.facts",
     "save_bundle": "bundle.writer",
+    "tensor_hooks": "_torch",
     "tensors_in": "tensors.tree",
+    "version": "_torch",
 }
 __all__ = list(_HOMES)
 

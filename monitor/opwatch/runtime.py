@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.batches.batch import Batch, Layout
@@ -41,10 +42,11 @@ from opwatch.steps.recording import RootCall
 from opwatch.steps.retention import Retention
 from opwatch.steps.step import Step, StepMachine, StepRecord
 from opwatch.steps.summary import StepEvents, StepSummary
-from opwatch.steps.tape import Stretch, Tape
+from opwatch.steps.tape import Tape
 from opwatch.taps.taps import Taps
 from opwatch.taps.unmatched import Unmatched
 from opwatch.tensors.frames import tensors_near
+from opwatch.tensors.graph import LossGraph
 from opwatch.tensors.tree import tensors_in
 
 
@@ -330,14 +332,19 @@ class Runtime:
         current.take_loss(loss)
         if current.loss is not None:
             self._taps.on_loss(current.unscaled_loss)
+        if self.host.plan.hooks["before_backward"]:
+            self.host.call("before_backward", LossGraph(loss.roots))
 
     def backward_ended(self) -> None:
         self.machine.send(LoopEvent.BACKWARD_ENDED)
-        self.tape.open(Stretch.AFTER_BACKWARD)
+        self.tape.after_backward(self._record.passes[-1])
 
     def backward_failed(self) -> None:
         if self.machine.state is State.BACKWARD:
             self.machine.send(LoopEvent.BACKWARD_FAILED)
+
+    def zero_grad_called(self, owner: Optimizer | nn.Module) -> None:
+        self.host.call("before_zero_grad", owner)
 
     def gradients_cleared(self) -> None:
         self.machine.send(LoopEvent.GRADIENTS_CLEARED)
@@ -364,13 +371,15 @@ class Runtime:
         return self._is_updating and self._decisions.settle(self._record)
 
     def update_ended(self) -> None:
-        outcome = self._decisions.finish(self._record)
+        optimizer, outcome = self._record.updating, self._decisions.finish(self._record)
         self.machine.send(LoopEvent.UPDATE_ENDED, outcome)
         if outcome in (Outcome.SKIPPED, Outcome.REPLAYED):  # one that steps later must not use them
             for optimizer in self.optimizers.outstanding(self._record.updated):
                 OptimizerUpdate(optimizer).withhold()
         if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
             self._rollback.restore_model()
+        if optimizer is not None and outcome in (Outcome.APPLIED, Outcome.PENDING):
+            self.host.call("after_update", optimizer)
         if not self.machine.busy:
             self.tape.begin_pass()
 

@@ -100,6 +100,12 @@ class Batch:
         items = self._items(self.layout.sample_content)
         return None if items is None else [_text(item) for item in items]
 
+    @property
+    def drawn(self) -> tuple[Any, list[int]] | None:
+        """The map-style data set and the indices that a DataLoader made it of, if that is known."""
+        draws = self.origin.draws
+        return (draws[0].loader.dataset, draws[0].indices) if self.origin.certain else None
+
     def _without_ids(self) -> Batch:
         """The same data with nothing that names its samples, for when it may be another batch."""
         batch = copy.copy(self)

@@ -76,6 +76,7 @@ class Locator:
         if caller is not None:
             module, enclosing = self._stack[-1][:2] if self._stack else (self._owner(caller), None)
             place = Place(name, "forward", module, find_site(frame, enclosing), None)
+            place.recomputed = True
         elif (forward := self._forward_of(node)) is not None:
             site = own_site(frame) or forward._site
             place = Place(name, "backward", forward.module, site, forward)

@@ -16,7 +16,7 @@ Phase = Literal["forward", "backward", "optimizer"]
 class Place:
     """Where an op ran. It holds no tensor, so it is safe to keep."""
 
-    __slots__ = ("_site", "forward", "module", "name", "phase")
+    __slots__ = ("_site", "forward", "module", "name", "phase", "recomputed")
 
     def __init__(
         self, name: str, phase: Phase, module: str | None, site: Site, forward: Place | None
@@ -30,6 +30,8 @@ class Place:
         self._site = site
         #: In backward, the `Place` of the op that is being differentiated.
         self.forward = forward
+        #: It is a forward op that an activation checkpoint runs again, during backward.
+        self.recomputed = False
 
     @property
     def source(self) -> str | None:

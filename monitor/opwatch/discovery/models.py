@@ -73,6 +73,7 @@ class Models:
         self.shards = Shards(self._stale)
         self._engines: tuple[int, list[Engine]] = -1, []
         self._shown: tuple[TensorIndex, TensorIndex] | None = None  # with the index it came from
+        self.saw_compiled_call = False  # of any function, a loss or an optimizer's too
         self._ddps = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._parents: dict[int, list[weakref.ref[nn.Module]]] = {}
@@ -135,6 +136,12 @@ class Models:
     def ddps(self) -> list[nn.Module]:
         """Each DistributedDataParallel around a watched model."""
         return list(self._ddps) if self._ddps else []
+
+    def find_ddps(self) -> list[nn.Module]:
+        """With those that have never been called, because the loop calls the module inside."""
+        kind = nn.parallel.DistributedDataParallel
+        parents = (ref() for key in list(self.members) for ref in self._parents.get(key, ()))
+        return list(dict.fromkeys([*self.ddps, *(p for p in parents if isinstance(p, kind))]))
 
     @property
     def engines(self) -> list[Engine]:

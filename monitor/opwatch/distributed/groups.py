@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opwatch import _torch
+
+_prefixes = Counter[str]()
 
 
 def is_distributed() -> bool:
@@ -28,6 +31,12 @@ def new_group(like: Any, timeout: timedelta | None = None, backend: str | None =
         backend or dist.get_backend_config(like),
         timeout or _torch.timeout_of(like),
     )
+
+
+def new_prefix(name: str) -> str:
+    """For keys in the store. It is the same on all ranks, and new for each of their monitors."""
+    _prefixes[name] += 1
+    return f"opwatch/{name}/{_prefixes[name]}"
 
 
 def collective_device(group: Any, weights: Iterable[Tensor]) -> torch.device:

@@ -66,7 +66,7 @@ class Patches:
             _with_original, self._graphs.capture_end, CUDAGraph.capture_end
         )
         self._undo.callback(patching.replace(CUDAGraph, "capture_end", end))
-        for replacement in _torch.before_compiled(self._core.tape.yield_to_compiled):
+        for replacement in _torch.before_compiled(self._before_compiled):
             self._undo.callback(patching.replace(*replacement))
         for owner, name in _torch.tracers():
             self._wrap(owner, name, self._trace)
@@ -85,6 +85,10 @@ class Patches:
         else:
             self._wrap(loaded.ShardedGradScaler, "scale", self._scale)
             self._wrap(loaded.ShardedGradScaler, "update", self._scaler_update)
+
+    def _before_compiled(self) -> None:
+        self._core.models.saw_compiled_call = True
+        self._core.tape.yield_to_compiled()
 
     def _wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -204,6 +208,7 @@ class Patches:
     def _zero_grad(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> None:
         with self._suspended():
             self._driver().gradients_zeroed(owner)
+            self._core.zero_grad_called(owner)
         self._untaped(original, owner, *args, **kwargs)
 
     def _untaped(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:

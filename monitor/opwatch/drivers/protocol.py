@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torch import nn
+from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch, Layout
 from opwatch.batches.labels import Labels
@@ -79,6 +80,8 @@ class Core(Protocol):
     def backward_ended(self) -> None: ...
 
     def backward_failed(self) -> None: ...
+
+    def zero_grad_called(self, owner: Optimizer | nn.Module) -> None: ...
 
     def gradients_cleared(self) -> None: ...
 

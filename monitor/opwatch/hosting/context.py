@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,11 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from opwatch import _torch
 from opwatch.batches.batch import Batch, Layout
 from opwatch.batches.stream import Current
+from opwatch.bus.source import find_site, user_line
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
-from opwatch.distributed.groups import is_distributed, new_group
+from opwatch.distributed.groups import is_distributed, new_group, new_prefix
 from opwatch.errors import ConfigError
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
@@ -65,6 +69,7 @@ class Context:
         #: A [structlog logger](events.md#logging-from-a-plugin).
         self.log = run.events.logger(guard.key)
         self._guard, self._host, self._run = guard, host, run
+        self._store_prefix = ""
 
     # The run
 
@@ -120,6 +125,16 @@ class Context:
         """`FSDP1` or `DeepSpeed`, if parameters and optimizers are shown by shard; else None."""
         return next((engine.name for engine in self._run.models.engines), None)
 
+    @property
+    def ddps(self) -> list[nn.Module]:
+        """Each DistributedDataParallel around a watched module, called or not."""
+        return self._run.models.find_ddps()
+
+    @property
+    def ran_compiled(self) -> bool:
+        """Whether compiled code has run, which wanting ops would turn into eager code."""
+        return self._run.models.ran_compiled or self._run.models.saw_compiled_call
+
     def module_paths(self) -> list[str]:
         """The path of every watched module, without wrappers. The root's is empty."""
         return self._run.models.paths()
@@ -158,6 +173,12 @@ class Context:
     def training(self) -> bool:
         """False during evaluation."""
         return self._run.current.training
+
+    def source(self) -> str | None:
+        """In a hook, `file:line` of the loop's call that fired it."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((each for each in frames if each.f_code is Guard.call.__code__), None)
+        return user_line(find_site(caller, None))
 
     def rerun_to_error(self, tensors: list[Tensor]) -> AbstractContextManager[Rerun]:
         """In `on_exception`, run the pass in progress again, on this rank and without a backward.
@@ -297,6 +318,16 @@ class Context:
     ) -> Tensor:
         """Allocate a tensor that counts against the cap. It may outlive `inference_mode`."""
         return self._run.budget.empty(shape, dtype, device, f"{self.name}: {purpose}")
+
+    def store(self) -> Any:
+        """This plugin's part of the job's key-value store, or None in one process.
+
+        Unlike a collective, it lets ranks leave notes without waiting for each other.
+        """
+        if not is_distributed():
+            return None
+        self._store_prefix = self._store_prefix or new_prefix(f"{self.attempt}/{self.name}")
+        return _torch.prefixed_store(self._store_prefix)
 
     def process_group(self, timeout: timedelta | None = None, backend: str | None = None) -> Any:
         """Make a group of the data-parallel ranks, which must all ask. None in one process.

@@ -57,6 +57,9 @@ class Pass:
         self.scalar_losses: list[Tensor] = []
         #: Whether the loop zeroed its gradients without applying them.
         self.dropped = False
+        #: Whether the loop has looked at a `.grad` since the backward, other than to clip or
+        #: unscale. None if its own calls were not followed, as they are where steps may be rerun.
+        self.gradients_read: bool | None = None
         #: The calls that clipped gradients between its backward and the next.
         self.clips: list[Clip] = []
         #: The number of outermost model calls so far.

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -69,6 +70,7 @@ class Tape(TorchFunctionMode):
         self._had_batch = False  # in this step
         self._has_new_batch = False  # for which no model has been called for training yet
         self._carried: Recording | None = None
+        self._differentiated: Pass | None = None  # the step's last pass with a backward
         self._whole: RootCall | None = None  # the call that stands for those made inside it
 
     # Switching
@@ -81,6 +83,11 @@ class Tape(TorchFunctionMode):
         if is_full or (self._saw_compiled and _torch.is_inside_compiled()):
             return
         self._stretch, self._calls_left = stretch, stretch.value
+
+    def after_backward(self, of_pass: Pass) -> None:
+        self.open(Stretch.AFTER_BACKWARD)
+        self._differentiated = of_pass
+        of_pass.gradients_read = None if self._stretch is None else False
 
     def batch_came(self, batch: Batch) -> None:
         if self._made:  # Its tensors are inputs, even if the loop was seen to make them.
@@ -104,7 +111,7 @@ class Tape(TorchFunctionMode):
 
     def step_over(self, split: bool) -> None:
         """A step's end may show only when the loop has begun to prepare the next one's inputs."""
-        current = self._current()
+        current, self._differentiated = self._current(), None
         prepares = self._stretch is Stretch.BEFORE_MODEL and not current.call_count
         if self._had_batch and not self._has_new_batch:  # the next step starts with its batch
             prepares = False
@@ -163,6 +170,8 @@ class Tape(TorchFunctionMode):
             _torch.add_function_mode(self)
 
     def _give_up(self) -> None:
+        if self._differentiated is not None and not self._differentiated.gradients_read:
+            self._differentiated.gradients_read = None
         if self._stretch is Stretch.BEFORE_MODEL:
             self._current().recording.from_start = False
         self._stretch = None
@@ -268,6 +277,8 @@ class Tape(TorchFunctionMode):
         if name in ("__get__", "size", "dim", "item", "__len__", "__bool__", "numel"):
             result = func(*args, **kwargs)
             if isinstance(result, Tensor):  # such as `.T` or `.grad`
+                if self._differentiated is not None and _is_loops_read(func, sys._getframe(2)):
+                    self._differentiated.gradients_read = True
                 self._add(self._entry(func, args, kwargs), result, args)
             return result
         sets = name == "__set__" and func.__self__.__name__
@@ -336,6 +347,12 @@ class Tape(TorchFunctionMode):
             return Source(*made, tensor if node is None and (keep or is_small) else None, version)
         with _torch.no_dispatch():
             return Source(None, "", tensor.detach() if is_small else None, version, is_cut=True)
+
+
+def _is_loops_read(func: Any, caller: FrameType) -> bool:
+    """Whether it is a `.grad`, other than in PyTorch's own clipping and unscaling."""
+    is_pytorchs = caller.f_globals.get("__name__", "").startswith("torch.")
+    return getattr(getattr(func, "__self__", None), "__name__", "") == "grad" and not is_pytorchs
 
 
 @cache

@@ -12,7 +12,7 @@ import jinja2
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import sweep, wording
+from opwatch.analysis.report import sweep, trained, wording
 from opwatch.analysis.report.charts import Charts
 from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import one_line
@@ -71,6 +71,7 @@ def body(
     return _template("body.html").render(
         verdict=verdict,
         wording=wording,
+        trained=trained,
         sweep_cells=sweep.cells,
         name=folder.path.absolute().name,
         findings=_gravest_first(verdict)[: max(int(MOST_FINDINGS * detail), 2)],

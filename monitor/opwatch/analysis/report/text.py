@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from opwatch.analysis.database import Row
-from opwatch.analysis.report import sweep, wording
+from opwatch.analysis.report import sweep, trained, wording
 from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import aligned, counted, one_line, ranges
 
@@ -21,6 +21,7 @@ def render(verdict: Row) -> str:
         _problems(verdict),
         _probably_meant(verdict),
         _warnings(verdict),
+        trained.lines(verdict["parameters"]),
         [*sweep.lines(verdict["sweeps"])] or _quantization(verdict["quantization"]),
         (f"note: {one_line(notice, 500)}" for notice in verdict["notices"][:SHOWN]),
     )

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from opwatch.analysis import columns
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import problems, sweep
+from opwatch.analysis.report import problems, sweep, trained
 from opwatch.analysis.state import INTERRUPTED, state_of
 
 VERSION = 1
@@ -74,6 +74,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         "skipped_steps": database.column(
             "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
         ),
+        "parameters": trained.summarize(database),
         "quantization": _quantization(database),
         "sweeps": sweep.summarize(database, bits),
         **folder.gaps(),

@@ -1,0 +1,67 @@
+"""Reads a loss's autograd graph, which costs no op and so cannot change training."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from opwatch.plugin import LossGraph
+
+#: The ops that pass values on as they are, by their `stem`.
+RESHAPES = frozenset(
+    {"alias", "asstrided", "cat", "clone", "expand", "index", "indexselect", "maskedselect"}
+    | {"permute", "reshapealias", "select", "slice", "split", "splitwithsizes", "squeeze", "stack"}
+    | {"t", "tocopy", "transpose", "unbind", "unsafeview", "unsqueeze", "view"}
+)
+_SUFFIX = re.compile(r"(backward\d*|forward)$")
+
+
+@cache
+def stem(name: str) -> str:
+    """The same for an op and its node: `aten._log_softmax` and `LogSoftmaxBackward0`."""
+    return _SUFFIX.sub("", name.rpartition(".")[2].replace("_", "").lower())
+
+
+def is_compiled(node: Any) -> bool:
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+def inputs_of(node: Any) -> list[Any]:
+    return [parent for parent, _ in node.next_functions if parent is not None]
+
+
+def leaves_of(graph: LossGraph) -> Iterator[Tensor]:
+    return (node.variable for node in graph.nodes() if hasattr(node, "variable"))
+
+
+def after_trained(graph: LossGraph, trained: Collection[int]) -> set[int] | None:
+    """The ids of the leaves that meet values which a `trained` leaf has gone into.
+
+    None if compiled code or a reentrant checkpoint hides that.
+    """
+    nodes = list(graph.nodes())
+    if any(is_compiled(node) or stem(node.name()) == "checkpointfunction" for node in nodes):
+        return None
+    users: dict[Any, list[Any]] = {}
+    for node in nodes:
+        for parent in inputs_of(node):
+            users.setdefault(parent, []).append(node)
+    leaves = [node for node in nodes if hasattr(node, "variable")]
+    pending = [node for node in leaves if id(node.variable) in trained]
+    depends = set(pending)
+    while pending:
+        new = [user for user in users.get(pending.pop(), ()) if user not in depends]
+        depends.update(new)
+        pending += new
+
+    def meets(node: Any) -> bool:
+        return any(
+            user in depends or (stem(user.name()) in RESHAPES and meets(user))
+            for user in users.get(node, ())
+        )
+
+    return {id(node.variable) for node in leaves if meets(node)}

@@ -1,0 +1,146 @@
+"""A learning rate that has fallen to nothing, and clipping that comes before unscaling."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opwatch.plugin import Step
+from opwatch_plugins.loop_check.run import Check, Run
+
+_NOTHING = 5e-5  # of the highest rate; four tenfold cuts are a schedule that people choose
+_LEAST_UPDATES, _LEAST_FROM_ZERO = 25, 200
+_READ_EVERY = 8  # updates, for a rate on the GPU
+
+
+@dataclass
+class _History:
+    peak: float = 0.0
+    #: The rate from which a scheduler began, and the latest.
+    planned: float = 0.0
+    rate: float = 0.0
+    #: The step and the optimizer's update from which the rate has been nothing, and its line.
+    since: tuple[int, int, str | None] | None = None
+    updates: int = 0
+    step: int = 0
+
+
+class Rates(Check):
+    """A schedule may end at zero, so the run must go on for half as long again."""
+
+    kinds = ("learning_rate_vanished",)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._histories = weakref.WeakKeyDictionary[Optimizer, _History]()
+        self._from_zero: dict[int, _History] = {}  # these outlive their optimizers
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if (history := self._histories.get(optimizer)) is None:
+            planned = [group.get("initial_lr") for group in optimizer.param_groups]
+            history = self._histories[optimizer] = _History()
+            history.planned = max((each for each in planned if isinstance(each, float)), default=0)
+        history.updates += 1
+        history.step = self.context.step
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if all(isinstance(rate, int | float) for rate in rates):
+            self._follow(history, max(rates, default=0.0), has_source=True)  # type: ignore[type-var,arg-type]
+        elif history.updates % _READ_EVERY == 1 and None not in rates:
+            numbers = [rate for rate in rates if isinstance(rate, int | float)]
+            tensors = [rate for rate in rates if isinstance(rate, Tensor)]
+            self.read_later(tensors, partial(self._arrived, history, numbers))
+
+    def finish(self) -> None:
+        for history in self._from_zero.values():
+            if history.updates >= _LEAST_UPDATES:
+                self._report(history)
+
+    def _arrived(self, history: _History, numbers: list[float], rates: list[Tensor]) -> None:
+        if rates:
+            self._follow(history, max([*numbers, *(float(e.max()) for e in rates)]), False)
+
+    def _follow(self, history: _History, rate: float, has_source: bool) -> None:
+        history.rate, history.peak = rate, max(history.peak, rate)
+        if rate > _NOTHING * history.peak:
+            if history.since is not None:
+                history.since = None
+                self._from_zero.pop(id(history), None)
+            return
+        if history.since is None:
+            source = self.context.source() if has_source else None
+            history.since = history.step, history.updates, source
+            if not history.peak and history.planned and len(self._from_zero) < 16:
+                self._from_zero[id(history)] = history
+        step, update, _ = history.since
+        least = _LEAST_UPDATES if history.peak else _LEAST_FROM_ZERO
+        if history.updates - update >= least and history.step - step >= step / 2:
+            self._report(history)
+
+    def _report(self, history: _History) -> None:
+        assert history.since is not None
+        step, _, source = history.since
+        if history.peak:
+            what = f"fell from {history.peak:.3g} to nothing by step {step}"
+            advice = (
+                "Check that the scheduler steps in the unit of its settings, epochs or updates, "
+                "and that its length is that of the run."
+            )
+        else:
+            what, advice = "has been 0 from the start", "Call scheduler.step() after each update."
+        others_learn = any(e.since is None and e.step > step for e in self._histories.values())
+        self.report(
+            "learning_rate_vanished",
+            f"the learning rate {what}, and is {history.rate:.3g} at step {history.step}",
+            advice,
+            cause=bool(history.peak),
+            meant=others_learn or not (history.peak or history.planned),
+            step=step,
+            source=source,
+            evidence={"lr": history.rate, "highest_lr": history.peak, "until_step": history.step},
+        )
+
+
+class Clipping(Check):
+    """A limit that the loop has multiplied by the scale is as good as unscaling."""
+
+    kinds = ("clipped_while_scaled",)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._judged: set[str | None] = set()
+
+    def before_update(self, step: Step) -> None:
+        if not (step.passes and step.passes[-1].loss_scale is not None):
+            return
+        for clip in step.clips:
+            if clip.scale is not None and clip.source not in self._judged:
+                self._judged.add(clip.source)
+                known = self.run.weights.names
+                names = [known[id(p)] for p in clip.parameters if id(p) in known]
+                limit = clip.limit if isinstance(clip.limit, Tensor) else None
+                self.read_later(
+                    [clip.scale, clip.scale.new_full((), clip.limit) if limit is None else limit],  # type: ignore[arg-type]
+                    partial(self._judge, step.index, names, clip.source),
+                )
+
+    def _judge(self, step: int, names: list[str], source: str | None, read: list[Tensor]) -> None:
+        scale, limit = (float(each[0]) for each in read)
+        if scale <= 1:
+            self._judged.discard(source)  # the scale may grow
+        elif math.isfinite(limit) and not (limit > 100 and limit / scale >= 1e-3):
+            self.report(
+                "clipped_while_scaled",
+                f"gradients are clipped to {limit:g} while GradScaler's scale of {scale:g} is "
+                f"still in them, so the true limit is {limit / scale:.3g}",
+                "Call scaler.unscale_(optimizer) before clipping.",
+                cause=source,
+                step=step,
+                parameters=names,
+                source=source,
+                evidence={"limit": limit, "loss_scale": scale},
+            )
