@@ -46,6 +46,7 @@ LAYERS = [
     "hosting",
     "drivers config termination",
     "runtime",
+    "changes",
     "monitor",
     "testing integrations plugin",
     "cli notebook",

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.batches.batch import Layout
-from opwatch.config import ConfigSource, load_config
+from opwatch.changes.listener import Listener
+from opwatch.config import ConfigSource, PluginEntry, load_config
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.drivers.feed import Batches
@@ -83,7 +84,7 @@ class Monitor:
             runtime.bus.suspended, self._hear_sigterm, partial(self._log_end, _TERMINATED)
         )
         self._ending, self._has_ended = threading.RLock(), False
-        resources = Resources(
+        self._resources = Resources(
             events,
             layout,
             models,
@@ -95,10 +96,10 @@ class Monitor:
             runtime.rerunner,
             runtime.relays,
         )
-        for key, entry in settings.plugins.items():
-            guard = Guard(key, entry.on_error == "disable", self._step_index, self._disable)
-            context = Context(guard, runtime.host, resources)
-            runtime.host.add(guard, partial(entry.plugin_class, entry.options, context))
+        self._changes = Listener(runtime, settings, partial(self._add, guest=True))
+        runtime.before_planning = self._changes.between_steps
+        for entry in settings.plugins.values():
+            self._add(entry)
         runtime.host.replan()
 
     @property
@@ -204,6 +205,18 @@ class Monitor:
             raise
         self._close(error)
 
+    def _add(self, entry: PluginEntry, guest: bool = False) -> Guard:
+        def disable(failure: PluginError, error: Exception) -> None:
+            # A guest that fails before it is swapped in is only refused.
+            if host.guards.get(entry.key) is guard:
+                self._disable(failure, error)
+
+        host = self._runtime.host
+        guard = Guard(entry.key, entry.on_error == "disable", self._step_index, disable, guest)
+        context = Context(guard, host, self._resources)
+        host.add(guard, partial(entry.plugin_class, entry.options, context))
+        return guard
+
     def _step_index(self) -> int:
         return self._runtime.machine.index
 
@@ -254,6 +267,7 @@ class Monitor:
             undo.push(lambda kind, late, traceback: self._log_end(self._words(late or error)))
             for key in reversed(runtime.host.instances):
                 undo.callback(runtime.host.close, key, error)
+            undo.callback(self._changes.close)
             undo.callback(runtime.feed.close)
             runtime.detach()
 

@@ -86,7 +86,7 @@ class Runtime:
         self.feed = Feed(self, lambda: self.driver)
         self.labels = Labels(layout, self.log, self.feed.open_streams)
         self._taps = Taps(self.bus, self.current, self.warn_once)
-        self._unmatched = Unmatched(models, self.current, events)
+        self.unmatched = Unmatched(models, self.current, events)
         self._rollback = Rollback(models, budget, self.host, self.warn_once)
         self._summary, self._step_events = StepSummary(), StepEvents(self.log.info)
         self._late = LateDecisions(
@@ -120,6 +120,8 @@ class Runtime:
         )
         self._budget = budget
         self._measured = self._summary.measured()  # of the last step, until its event is logged
+        #: May swap plugins, after a step and before the next one is planned.
+        self.before_planning: Callable[[], object] = bool
         self._listening: list[Listener] = []
         self._warned: set[str] = set()
         # Of the step in progress.
@@ -159,7 +161,7 @@ class Runtime:
         self.host.replan()
         self.host.call("on_start")
         plan = self.host.replan()
-        self._unmatched.at_start((*plan.watches, *plan.transforms))
+        self.unmatched.at_start((*plan.watches, *plan.transforms))
         self.between_steps()
 
     def finish(self) -> None:
@@ -174,7 +176,7 @@ class Runtime:
         self._late.resolve()
         self._step_events.flush()
         plan = self.host.replan()
-        self._unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
+        self.unmatched.at_end((*plan.watches, *plan.transforms), bool(machine.steps_ended))
 
     def fail(self, error: BaseException) -> None:
         """The monitor is leaving because of `error`, which other ranks may know nothing of."""
@@ -448,7 +450,7 @@ class Runtime:
         for fetched in () if record.passes else record.batches:
             self.labels.check(fetched, trains=False)
         self._taps.after_update()
-        self._unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
+        self.unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
         self._measured = self._summary.measured()
         if not view.decided_late:
             self._log_step(view)
@@ -464,6 +466,9 @@ class Runtime:
         """Switch the bus for the coming step, whose first ops come before it visibly begins."""
         if not self.attached:
             return
+        machine = self.machine
+        if machine.steps_ended and machine.step is None and machine.state is not State.REWOUND:
+            self.before_planning()
         plan, index = self.host.replan(), self.machine.index
         self.tape.next_step(plan.rewinds and plan.kept_bytes > 0, self.machine.steps_ended)
         self._listening = plan.wanting_ops(index)

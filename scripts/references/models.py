@@ -27,6 +27,7 @@ from references.source import one_line
 Model = type[BaseModel]
 
 NOTICE = "<!-- Written by scripts/generate_docs.py. Change the models, and run it again. -->"
+ON_THE_LIVE_PAGE = ("loggers", "notify")
 CORE = "the core"
 TYPE_NAMES = {
     Any: "anything",
@@ -87,7 +88,8 @@ def config_page() -> Iterator[str]:
     yield from _keys(Handling, "plugins.")
     for plugin in built_in_plugins():
         yield f"## {plugin.name}"
-        yield f"Under `plugins.{plugin.name}`. See [{plugin.name}]({plugin.name}.md)."
+        page = f"live.md#{plugin.name}" if plugin.name in ON_THE_LIVE_PAGE else f"{plugin.name}.md"
+        yield f"Under `plugins.{plugin.name}`. See [{plugin.name}]({page})."
         yield from _keys(plugin.load().Config, f"{plugin.name}.")
 
 

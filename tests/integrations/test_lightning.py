@@ -303,3 +303,20 @@ def test_no_plugins_state_makes_the_checkpoint_unreadable():
     run_from(None, OpwatchCallback(config(**ODD_STATES)), every_step(), max_steps=1)
     run_from("step=1.ckpt", callback := OpwatchCallback(config(**ODD_STATES)), max_steps=2)
     check_odd_states(callback.monitor)
+
+
+def test_under_opwatch_run_the_plugin_loggers_feeds_the_trainers(opwatch_run):
+    plugins = (
+        "{loggers: {}, nan_check: {action: skip}, tensor_stats: {select: [param:head.weight]}}"
+    )
+    Path("watch.yaml").write_text(f"{{run_dir: run, sample_id: id, plugins: {plugins}}}")
+    Path("plain.py").write_text(
+        f"import runpy\nglobals().update(runpy.run_path({__file__!r}))\n"
+        "fitted(data=Samples(20, [9]), logger=TensorBoardLogger('board'), log_every_n_steps=2)"
+    )
+    assert opwatch_run("plain.py")[0] == 0
+    shown = board("board/lightning_logs/version_0")
+    assert list(shown["opwatch/loss"]) == steps() == [0, 1, 2, 3, 4]
+    assert shown["opwatch/nonfinite"] == {2: 1}
+    assert list(shown["opwatch/tensor_stats/param/head.weight/l2"]) == [1, 3, 4]
+    assert not Path("run/loggers").exists()

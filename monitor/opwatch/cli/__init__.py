@@ -17,6 +17,7 @@ from opwatch.cli.query import query
 from opwatch.cli.report import report
 from opwatch.cli.run import run
 from opwatch.cli.serve import serve
+from opwatch.cli.set import set_options
 from opwatch.cli.status import BAD_CALL
 from opwatch.cli.watch import watch
 from opwatch.events.console import say
@@ -35,6 +36,7 @@ app.command()(plugins)
 app.command()(devices)
 app.command()(watch)
 app.command()(serve)
+app.command("set")(set_options)
 app.command()(report)
 app.command()(diff)
 app.command()(query)

@@ -59,7 +59,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
         mistakes.add(sections.pop(name).key_place, (), problem)
     settings = validate(Settings, replace(root, value=sections), (), mistakes, ["plugins"])
     settings = settings or _sound_part(sections)
-    plugins = _plugins(named, settings, partial(registry.load, beside=folder), mistakes)
+    plugins = load_plugins(named, settings, partial(registry.load, beside=folder), mistakes)
     mistakes.raise_if_any()
     return RunConfig.model_construct(**dict(settings), plugins=plugins)
 
@@ -74,7 +74,7 @@ def _sound_part(sections: dict[str, Node]) -> Settings:
     return Settings.model_construct(**sound)
 
 
-def _plugins(
+def load_plugins(
     named: Node, settings: Settings, load: Callable[[str], type], mistakes: Mistakes
 ) -> dict[str, PluginEntry]:
     if named.value is not None and not isinstance(named.value, dict):

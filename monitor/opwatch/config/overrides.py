@@ -11,9 +11,9 @@ from opwatch.config.reader import read_yaml
 from opwatch.text import shorten
 
 
-def apply_override(root: Node, override: str, mistakes: Mistakes) -> Node:
+def apply_override(root: Node, override: str, mistakes: Mistakes, option: str = "--set ") -> Node:
     """A new tree, since an alias may share the old one's nodes with another key."""
-    place = KeyPlace(f"--set {shorten(override)}")
+    place = KeyPlace(option + shorten(override))
     path, equals, text = override.partition("=")
     parts = path.strip().split(".")
     if not equals or not all(parts):

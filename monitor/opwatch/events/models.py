@@ -85,6 +85,18 @@ class End(BaseModel):
     )
 
 
+class ConfigChanged(BaseModel):
+    """The rank takes up a change by [`opwatch set`](live.md#changing-what-is-recorded)."""
+
+    event: Literal["config_changed"]
+    level: Literal["info"]
+    message: str
+    change: str = Field(description="Its name, the same on all ranks.")
+    overrides: list[str] = Field(description="What was asked for. Empty if one is taken back.")
+    touched: list[str] = Field(description="The keys of the plugins added, changed or removed.")
+    plugins: dict[str, Any] = Field(description="All plugins and their options, from `step` on.")
+
+
 class Nonfinite(BaseModel):
     """A plugin has a finding. `NonFiniteError.finding` has these fields, `step` and `rank`."""
 

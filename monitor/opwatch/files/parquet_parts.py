@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -41,6 +42,7 @@ class ParquetParts:
         self._bytes = 0
         self._groups: list[pa.Table] = []  # of the last file, while it is small
         self._sizes = [0]  # of each file
+        self._first: int | None = None  # the first file's number
         pa.array([0])  # imports pandas, which must not race with a DataLoader's fork on a thread
 
     def add(self, table: pa.Table) -> None:
@@ -131,7 +133,10 @@ class ParquetParts:
         return sink.getvalue()
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{self._stem}-{number:06d}.parquet"
+        if self._first is None:  # A plugin that was replaced in mid-run has left its files.
+            earlier = self._folder.glob(f"{glob.escape(self._stem)}-{'[0-9]' * 6}.parquet")
+            self._first = max((int(path.stem[-6:]) + 1 for path in earlier), default=0)
+        return self._folder / f"{self._stem}-{self._first + number:06d}.parquet"
 
     def _publish(self, number: int, data: pa.Buffer) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -251,7 +251,7 @@ class Context:
         """
         parsed, due = self._parse(selector), self._guarded(when)
         tap = Tap(self._guard, parsed, fn, due, ragged, observes=True, in_graph=in_graph)
-        self._host.request(self.name, lambda old: replace(old, watches=(*old.watches, tap)))
+        self._host.request(self._guard, lambda old: replace(old, watches=(*old.watches, tap)))
 
     def transform(
         self,
@@ -265,6 +265,7 @@ class Context:
 
         Gradients flow through `fn`. The other arguments are those of `watch`.
         """
+        self._guard.intervene()
         if in_graph not in (None, *get_args(Gradient)):
             known = " or ".join(map(repr, get_args(Gradient)))
             raise ConfigError(f"{self.name}: a transform's in_graph is {known}, not {in_graph!r}")
@@ -273,7 +274,7 @@ class Context:
             kinds = ", ".join(f"{kind}:" for kind in transforms.KINDS)
             raise ConfigError(f"{self.name}: cannot replace {str(parsed)!r}, only {kinds} tensors")
         tap = Tap(self._guard, parsed, fn, self._guarded(when), in_graph=in_graph or False)
-        self._host.request(self.name, lambda old: replace(old, transforms=(*old.transforms, tap)))
+        self._host.request(self._guard, lambda old: replace(old, transforms=(*old.transforms, tap)))
 
     def want_ops(self, when: When | None = None, *, views: bool = True) -> None:
         """Narrow `on_op` to the steps that `when` accepts. `views=False` leaves out view ops."""
@@ -292,7 +293,7 @@ class Context:
         self._request(inputs=wanted)
 
     def _request(self, **changes: Any) -> None:
-        self._host.request(self.name, lambda old: replace(old, **changes))
+        self._host.request(self._guard, lambda old: replace(old, **changes))
 
     def _guarded(self, when: When | None) -> When | None:
         return None if when is None else self._guard.wrap("when", when)

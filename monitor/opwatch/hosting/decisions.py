@@ -185,6 +185,7 @@ class Decisions:
     # The plugins' side
 
     def skip(self, record: StepRecord) -> None:
+        _intervene()
         self._quorum.meet(running.get())
         if record.updates_in_backward and not record.over:
             raise OpwatchError("cannot skip a step whose optimizer updates during backward")
@@ -209,6 +210,8 @@ class Decisions:
         )
 
     def check(self, flag: Flag, decide: Decide, withholds: bool) -> None:
+        if withholds:
+            _intervene()
         guard, decide = running.get(), _guarded("check", decide)
         can_wait = is_on_gpu(flag) or self._agreement.is_tied or (withholds and self._late)
         if self._collecting is not None and can_wait:
@@ -284,6 +287,7 @@ class Decisions:
         return can_rewind and self._can_repeat(record)
 
     def replay(self, record: StepRecord, otherwise: Callable[[], None] | None) -> bool:
+        _intervene()
         self._quorum.meet(running.get())
         if self.can_replay(record):
             self._machine.request(record, Decision.REPLAY)
@@ -294,6 +298,11 @@ class Decisions:
 def _asker() -> str:
     guard = running.get()
     return "a plugin" if guard is None else guard.key
+
+
+def _intervene() -> None:
+    if (guard := running.get()) is not None:
+        guard.intervene()
 
 
 def _guarded(method: str, callback: Callable[..., None]) -> Callable[..., None]:

@@ -23,6 +23,7 @@ class Guard:
     """Stands between the monitor and one plugin's code.
 
     An `optional` plugin is disabled by its first exception: `disable` gets both.
+    A `guest` has joined a running job, which nothing that it does may stop or change.
     """
 
     def __init__(
@@ -31,8 +32,11 @@ class Guard:
         optional: bool,
         step: Callable[[], int],
         disable: Callable[[PluginError, Exception], None],
+        guest: bool = False,
     ) -> None:
-        self.key, self.optional = key, optional
+        self.key, self.optional, self.guest = key, optional or guest, guest
+        #: It has asked to replace a tensor or the batches, or to skip or repeat a step.
+        self.intervenes = False
         #: What disabled the plugin. It holds no frame, and so no tensor.
         self.failure: PluginError | None = None
         self._step, self._disable = step, disable
@@ -56,11 +60,12 @@ class Guard:
         """Raise what the loop is to see, or return with the plugin disabled."""
         if error is self.failure:  # its `on_close` raised what it was given
             return
-        if isinstance(error, NonFiniteError | PluginError) or _is_checkpoints_own(error):
+        is_verdict = isinstance(error, NonFiniteError) and not self.guest
+        if is_verdict or isinstance(error, PluginError) or _is_checkpoints_own(error):
             raise error
         step = self._step()
         stays_itself = isinstance(error, ConfigError if self.optional else OpwatchError)
-        if stays_itself or _is_the_runs_trouble(error):
+        if not self.guest and (stays_itself or _is_the_runs_trouble(error)):
             if not any(note.startswith("raised by") for note in getattr(error, "__notes__", ())):
                 error.add_note(f"raised by the plugin {self.key!r} in {hook} at step {step}")
             raise error
@@ -72,8 +77,15 @@ class Guard:
                 self.failure = PluginError(self.key, hook, step, problem)
                 self._disable(self.failure, error)
 
+    def intervene(self) -> None:
+        self.intervenes = True
+        if self.guest:
+            raise ConfigError("a plugin that joins a running job cannot change its training")
+
     def needs_every_rank(self, action: str) -> None:
         """Refuse what the other ranks would wait for, or part over, if one rank left it out."""
+        if self.guest and is_distributed():
+            raise ConfigError(f"a plugin that {action} cannot join a job of several ranks")
         if self.optional and is_distributed():
             raise ConfigError(
                 f"{self.key}: on_error: disable cannot work on several ranks for a plugin that "

@@ -74,6 +74,7 @@ class GuardedBatches:
         try:
             if (wrapped := wrap(self._supply, training)) is None:
                 return None
+            self._guard.intervene()
             self._wrapped = iter(wrapped)
             self.keeps_count = getattr(wrapped, "keeps_count", False)
         except Exception as error:

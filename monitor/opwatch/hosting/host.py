@@ -16,6 +16,7 @@ from opwatch.hosting.guard import Guard
 from opwatch.hosting.guarded_batches import GuardedBatches
 from opwatch.hosting.plan import Function, Hosted, Plan, Requests
 from opwatch.hosting.registry import HOOKS
+from opwatch.taps.selected import Tap
 from opwatch.tensors.tree import tensors_in
 
 
@@ -28,24 +29,68 @@ class Host:
 
     def __init__(self) -> None:
         self.plan = Plan.of(())
-        self._plugins: dict[str, Hosted] = {}
+        #: The guard of each plugin that the next plan is made from, by its key.
+        self.guards: dict[str, Guard] = {}
+        self._hosted: dict[Guard, Hosted] = {}  # also those that wait to be swapped in
         self._outdated = self.any_failed = False
-        self._closed: set[str] = set()
+        self._closed: set[Guard] = set()
 
     def add(self, guard: Guard, make: Callable[[], Any]) -> None:
-        """`make` builds the plugin, which may make its requests meanwhile."""
+        """`make` builds the plugin, which may make its requests meanwhile.
+
+        A guest stays aside until `swap` brings it in.
+        """
+        if not guard.guest:
+            self.guards[guard.key] = guard
         self._put(Hosted(guard))
         instance = guard.call("__init__", make)
         if guard.failure is None:
             found = _implementations(instance, guard.key)
             hooks = {hook: _taking_all(hook, each) for hook, each in found.items()}
             order = {hook: each.trylast - each.tryfirst for hook, each in found.items()}
-            plugin = self._plugins[guard.key]
-            self._put(replace(plugin, instance=instance, hooks=hooks, order=order))
+            self._put(replace(self._hosted[guard], instance=instance, hooks=hooks, order=order))
 
-    def request(self, key: str, change: Callable[[Requests], Requests]) -> None:
-        plugin = self._plugins[key]
-        self._put(replace(plugin, requests=change(plugin.requests)))
+    def request(self, guard: Guard, change: Callable[[Requests], Requests]) -> None:
+        if (plugin := self._hosted.get(guard)) is not None:
+            self._put(replace(plugin, requests=change(plugin.requests)))
+
+    def start_aside(self, guard: Guard) -> None:
+        """Start a guest, with the state of the plugin of its class that it is to replace."""
+        new, old = self._hosted[guard], self._plugins.get(guard.key)
+        if old and type(old.instance) is type(new.instance) and "load_state_dict" in new.hooks:
+            for state in self.state([guard.key]).values():
+                guard.call("load_state_dict", new.hooks["load_state_dict"], state)
+        if "on_start" in new.hooks:
+            guard.wrap("on_start", new.hooks["on_start"])()
+
+    def swap(self, key: str, guard: Guard | None) -> None:
+        """Between steps: put a guest, or nothing, in the place of the plugin with that key."""
+        if key in self.guards:
+            self.retire(self.guards[key])
+        if guard is None:
+            self.guards.pop(key, None)
+        else:
+            self.guards[key] = guard
+        self._outdated = True
+
+    def retire(self, guard: Guard) -> None:
+        guard.optional = guard.guest = True  # The job goes on, however its `on_close` ends.
+        self._close(self._hosted[guard], None)
+        self._closed.discard(guard)
+        del self._hosted[guard]
+
+    def only_observes(self, guard: Guard) -> bool:
+        """A plugin with a say in the batches or the update must declare that it does."""
+        plugin = self._hosted[guard]
+        has_say = "before_update" in plugin.hooks or "wrap_batches" in plugin.hooks
+        return not (guard.intervenes or getattr(plugin.instance, "changes_training", has_say))
+
+    def watches_of(self, guard: Guard) -> tuple[Tap, ...]:
+        return self._hosted[guard].requests.watches
+
+    @property
+    def _plugins(self) -> dict[str, Hosted]:
+        return {key: self._hosted[guard] for key, guard in self.guards.items()}
 
     def intercept(self, wrap: Callable[[str, Function], Function]) -> None:
         """Replace each implementation with `wrap(hook, implementation)`."""
@@ -73,7 +118,7 @@ class Host:
 
     @property
     def failures(self) -> dict[str, PluginError]:
-        return {key: p.guard.failure for key, p in self._plugins.items() if p.guard.failure}
+        return {key: guard.failure for key, guard in self.guards.items() if guard.failure}
 
     def having(self, hook: str) -> list[tuple[Guard, Function]]:
         """The enabled plugins that have `hook`. The caller must guard each function."""
@@ -96,9 +141,11 @@ class Host:
 
     def close(self, key: str, error: BaseException | None) -> None:
         """Call a plugin's `on_close` once. A disabled one is told its own failure."""
-        plugin = self._plugins[key]
-        if key not in self._closed and "on_close" in plugin.hooks:
-            self._closed.add(key)
+        self._close(self._plugins[key], error)
+
+    def _close(self, plugin: Hosted, error: BaseException | None) -> None:
+        if plugin.guard not in self._closed and "on_close" in plugin.hooks:
+            self._closed.add(plugin.guard)
             plugin.guard.call("on_close", plugin.hooks["on_close"], plugin.guard.failure or error)
 
     def close_disabled(self) -> None:
@@ -124,7 +171,7 @@ class Host:
                 guard.call("load_state_dict", function, _copy(states[guard.key]))
 
     def _put(self, plugin: Hosted) -> None:
-        self._plugins[plugin.guard.key] = plugin
+        self._hosted[plugin.guard] = plugin
         self._outdated = True
 
 

@@ -19,7 +19,11 @@ class Unmatched:
 
     def at_start(self, taps: Iterable[Tap]) -> None:
         """With the models given, a misspelt path is known at once."""
-        for tap in taps if self._models.given else ():
+        if self._models.given:
+            self.refuse(taps)
+
+    def refuse(self, taps: Iterable[Tap]) -> None:
+        for tap in taps:
             names = self._names(tap)
             if names is not None and not any(map(tap.selector.matches, names)):
                 raise ConfigError(self._complaint(tap))

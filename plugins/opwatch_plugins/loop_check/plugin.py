@@ -41,6 +41,7 @@ class LoopCheck:
     """Finds the bugs of a training loop that raise no error and leave every value finite."""
 
     Config = LoopCheckConfig
+    changes_training = False
 
     def __init__(self, config: LoopCheckConfig, context: Context) -> None:
         self._context, reporter = context, Reporter(context, config.ignore)

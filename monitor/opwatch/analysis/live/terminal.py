@@ -72,7 +72,8 @@ class Watcher:
         rows = folder.database.rows(
             f"""FROM (
                 SELECT *, count(*) OVER () AS total {new}
-                AND (level IN ('warning', 'error', 'critical') OR event = 'problem')
+                AND (level IN ('warning', 'error', 'critical') OR event = 'problem'
+                    OR (event = 'config_changed' AND rank = {folder.ranks[0]}))
                 AND serial NOT IN ({problems.REPEATS})
                 ORDER BY level NOT IN ('error', 'critical'), row_number() OVER (
                     PARTITION BY event, data->>'kind' ORDER BY timestamp DESC

@@ -59,7 +59,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         "last_step": folder.run[-1].last_step,
         "ranks": folder.ranks,
         "world_size": folder.world_size,
-        "plugins": list(start.get("config", {}).get("plugins", ())),
+        "plugins": _plugins(folder),
         "versions": start.get("versions", {}),
         "devices": [device["name"] for device in start.get("devices", ())],
         "steps": steps,
@@ -80,6 +80,16 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         **folder.gaps(),
         "notices": folder.notices(),
     }
+
+
+def _plugins(folder: Folder) -> list[str]:
+    """With those that `opwatch set` has added."""
+    added = folder.database.column(
+        """SELECT unnest(json_keys(data, 'plugins')) FROM log
+        WHERE event = 'config_changed' AND plugin IS NULL AND attempt = ? ORDER BY serial""",
+        folder.attempts[-1],
+    )
+    return [*dict.fromkeys([*folder.start.get("config", {}).get("plugins", ()), *added])]
 
 
 def _life(folder: Folder) -> Row:
