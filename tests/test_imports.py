@@ -28,6 +28,7 @@ MADE_BY_OPWATCH = {
 } - {"Finding"}
 # Underscored, but Python's own: of named tuples, frames and multiprocessing.
 NOT_TORCH = {"_asdict", "_fields", "_replace", "_getframe", "_identity", "_args", "_target"}
+NOT_TORCH |= {"_current_frames"}  # of sys
 NOT_TORCH |= {"_fields_", "_type_"}  # of ctypes
 NOT_TORCH |= {"_slice_dict", "_key"}  # of torch_geometric
 TRAINERS_OWN = {"_signature_columns"}

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from opwatch import _torch
 from opwatch.batches.batch import Layout
+from opwatch.bus.source import stopped_at
 from opwatch.changes.listener import Listener
 from opwatch.config import ConfigSource, PluginEntry, load_config
 from opwatch.discovery.models import Models
@@ -264,7 +265,7 @@ class Monitor:
         runtime, undo = self._runtime, self._undo
         assert undo is not None
         with runtime.bus.suspended(), undo:
-            undo.push(lambda kind, late, traceback: self._log_end(self._words(late or error)))
+            undo.push(lambda kind, late, traceback: self._log_exit(late or error))
             for key in reversed(runtime.host.instances):
                 undo.callback(runtime.host.close, key, error)
             undo.callback(self._changes.close)
@@ -276,16 +277,19 @@ class Monitor:
             self._runtime.warn_once("sigterm", "got SIGTERM; writing out what is buffered")
             self._runtime.write_out()
 
-    def _words(self, error: BaseException | None) -> str | None:
+    def _log_exit(self, error: BaseException | None) -> None:
+        words = None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
         if isinstance(error, SystemExit) and self._termination.has_come:
-            return _TERMINATED  # the script's handler has left, and nothing has failed
-        return None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
+            words = _TERMINATED  # the script's handler has left, and nothing has failed
+        self._log_end(words, error)
 
-    def _log_end(self, error: str | None) -> None:
+    def _log_end(self, words: str | None, error: BaseException | None = None) -> None:
         with self._ending:  # SIGTERM logs it from another thread
             if not self._has_ended:
                 self._has_ended = True
-                self._runtime.log.info("end", steps=self._runtime.machine.steps_ended, error=error)
+                source = stopped_at(error) if words else None
+                steps = self._runtime.machine.steps_ended
+                self._runtime.log.info("end", steps=steps, error=words, source=source)
 
     def _require_attached(self, action: str) -> Patches:
         if self._patches is None or not self._runtime.attached:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import linecache
 import multiprocessing
 import os
 import signal
@@ -207,6 +208,10 @@ def test_sigterm(ended, case):
     events = read_events(folder / "run")
     assert [event["error"] for event in events if event["event"] == "end"] == [error]
     assert events[-1]["event"] == "end"
+    assert (events[-1]["source"] is None) == (error is None)
+    if case in (stuck_in_c, stuck_inside_a_hook):
+        file, number = events[-1]["source"].rsplit(":", 1)
+        assert linecache.getline(file, int(number)).strip() == "libc.pthread_mutex_lock(mutex)"
     assert any(event["event"] == "sigterm" for event in events) == told
     assert sum(file.stat().st_size for file in folder.glob("handled")) == handled
     if case is not stuck_inside_a_hook:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import site
+import sys
 import sysconfig
+import threading
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -77,6 +79,19 @@ def own_site(frame: FrameType | None) -> Site | None:
         if (_kinds[name] if name in _kinds else _kind_of(name)) == _USER:
             return (frame.f_code, frame.f_lasti), None
     return None
+
+
+def stopped_at(error: BaseException | None) -> str | None:
+    """The user's line that raised `error`, or without one the line that the main thread is at."""
+    if error is None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        return user_line(find_site(frame, None))
+    found, entry = None, error.__traceback__
+    while entry is not None:
+        if own_site(entry.tb_frame):
+            found = entry.tb_frame.f_code, entry.tb_lasti
+        entry = entry.tb_next
+    return _text(found)
 
 
 def user_line(where: Site) -> str | None:

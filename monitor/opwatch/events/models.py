@@ -83,6 +83,9 @@ class End(BaseModel):
     error: str | None = Field(
         description="The first line of the exception that ended the run, or `SIGTERM`."
     )
+    source: str | None = Field(
+        None, description="`file:line` in your code at which that exception or signal came."
+    )
 
 
 class ConfigChanged(BaseModel):
