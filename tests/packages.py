@@ -89,7 +89,7 @@ def site(tmp_path, monkeypatch):
 @pytest.fixture
 def own_imports(tmp_path, monkeypatch):
     """Undoes what `opwatch run` takes over, and the imports from the test's folder."""
-    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "argv", ["launcher"])
     monkeypatch.setattr(sys, "path", ["launcher", *filter(None, sys.path)])
     for name in ("__main__", "__mp_main__"):
         monkeypatch.setitem(sys.modules, name, sys.modules["__main__"])
