@@ -385,6 +385,19 @@ def frozen_by_a_hook(t):
 
 
 @twin
+def bias_cancels_between_two_scores(t):
+    return t.train(model := mlp(1), lambda x, y: F.softplus(model(x) - model(-x)).mean())
+
+
+@twin
+def experts_picked_by_a_mask(t):
+    def forward(m, x):
+        return sum(part(x) * (x[:, :1] > 4 * at - 1) for at, part in enumerate(m.parts))
+
+    return t.train(Custom(forward, parts=nn.ModuleList(nn.Linear(8, 4) for _ in range(3))))
+
+
+@twin
 def all_advantages_zero(t):
     return t.train(model := mlp(), lambda x, y: (model(x) * 0).mean())
 
@@ -563,6 +576,7 @@ for _name, _clear in {
     "through_data": each_gradient(lambda p: p.grad.data.zero_()),
     "with_new_zeros": each_gradient(lambda p: setattr(p, "grad", torch.zeros_like(p))),
     "with_new_data": each_gradient(lambda p: setattr(p.grad, "data", torch.zeros_like(p))),
+    "by_decay_through_data": each_gradient(lambda p: p.grad.data.mul_(0.5)),
     "by_decay": each_gradient(lambda p: p.grad.mul_(0.5)),
 }.items():
     twin(lambda t, clear=_clear: cleared(t, clear, 18, 3)).__name__ = f"cleared_{_name}"

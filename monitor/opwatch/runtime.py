@@ -381,7 +381,7 @@ class Runtime:
         if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
             self._rollback.restore_model()
         if optimizer is not None and outcome in (Outcome.APPLIED, Outcome.PENDING):
-            self.host.call("after_update", optimizer)
+            self.host.call("after_update", self.optimizers.shown(optimizer))
         if not self.machine.busy:
             self.tape.begin_pass()
 

@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from opwatch.plugin import Op, Step, tensor_hooks, version
 from opwatch_plugins.loop_check.cuts import Cut, Cuts, Reason
 from opwatch_plugins.loop_check.membership import FIXED_PART
-from opwatch_plugins.loop_check.probes import values_of
-from opwatch_plugins.loop_check.reporter import NAMES
+from opwatch_plugins.loop_check.probes import is_shard, values_of
+from opwatch_plugins.loop_check.reporter import NAMES, owner_of
 from opwatch_plugins.loop_check.run import Check, Run, is_learning
 
 # The updates that a parameter must go without: if the cause is plain, if it may be a first stage
 # of training, if the parameter may only be rarely used, and if the run ends before that.
-_SOON, _LATER, _AT_LAST, _LEAST = 8, 50, 200, 8
+_SOON, _LATER, _AT_LAST, _LEAST = 8, 50, 500, 8
 _CHOSEN_PART = re.compile(r"expert|(heads|tasks|adapters|branches)\.", re.IGNORECASE)
 _CUTS: dict[Reason, tuple[str, str]] = {
     "checkpoint": (
@@ -184,11 +184,14 @@ class Gradients(Check):
             self._judge(watch, is_over=True)
 
     def _judge(self, watch: _Watch, is_over: bool) -> None:
+        if not watch.suspects:
+            return
         weights = self.run.weights
         alive = {n: p for n, s in watch.suspects.items() if (p := s.parameter()) is not None}
         zeros = {name: each for name, each in watch.suspects.items() if each.zeros}
-        matrices = [each for n, each in zeros.items() if n in alive and alive[n].dim() > 1]
+        matrices = [each for n, each in zeros.items() if n in alive and not _is_vector(alive[n])]
         is_deadlock = len(matrices) > 1 and all(each.is_blank for each in matrices)
+        learning = set(map(owner_of, self._settled)) - {""}
         groups: dict[tuple[bool, Cut | None, bool | None, bool], list[str]] = {}
         for name, p in alive.items():
             each, is_zero = watch.suspects[name], name in zeros
@@ -198,11 +201,16 @@ class Gradients(Check):
             count = each.zeros if is_zero else each.without
             if count < (min(needed, _LEAST) if is_over else needed) - 3:
                 continue
-            if not (each.is_withheld or id(p) in self.run.explained):
-                meant = not is_plain and _may_rest(name, weights.lineage(p), cut, watch)
-                groups.setdefault((is_zero, cut, each.is_used, meant), []).append(name)
-            else:
+            # A bias cancels out of a softmax, a batch norm or a difference of two scores.
+            cancels = is_zero and _is_vector(p) and owner_of(name) in learning
+            if each.is_withheld or cancels or id(p) in self.run.explained:
                 self._settle(watch, name)
+                continue
+            # Other ranks' parts of it may have gradients, as those of an embedding do.
+            is_partial = is_zero and is_shard(p)
+            may_rest = is_partial or _may_rest(name, weights.lineage(p), cut, is_zero, watch)
+            meant = may_rest and not is_plain
+            groups.setdefault((is_zero, cut, each.is_used, meant), []).append(name)
         for (is_zero, cut, is_used, meant), names in groups.items():
             first = watch.suspects[names[0]]
             if is_zero:
@@ -216,12 +224,14 @@ class Gradients(Check):
         self, watch: _Watch, names: list[str], first: _Suspect, is_deadlock: bool, meant: bool
     ) -> None:
         why, advice = "", "Look for a factor or a mask of zero, dead units, or round() or sign()."
+        parameters = (watch.suspects[name].parameter() for name in names)
+        whose = "this rank's" if any(p is not None and is_shard(p) for p in parameters) else "the"
         if is_deadlock:
             why = ": these weights are all zero, and each holds the others' gradients at zero"
             advice = "Of two factors, start only one at zero."
         self.report(
             "zero_gradient",
-            f"the gradients of {NAMES} have been exactly zero in {first.zeros} updates{why}",
+            f"{whose} gradients of {NAMES} have been exactly zero in {first.zeros} updates{why}",
             advice,
             cause=tuple(names),
             meant=meant,
@@ -264,16 +274,23 @@ class Gradients(Check):
         )
 
 
-def _may_rest(name: str, lineage: list[nn.Module], cut: Cut | None, watch: _Watch) -> bool:
+def _is_vector(parameter: Tensor) -> bool:
+    return len(getattr(parameter, "whole_shape", parameter.shape)) < 2
+
+
+def _may_rest(
+    name: str, lineage: list[nn.Module], cut: Cut | None, is_zero: bool, watch: _Watch
+) -> bool:
     """Whether it looks like a frozen part, or like one of several among which the model picks."""
     if not lineage or FIXED_PART.search(name) or (lineage[-1].training and not lineage[0].training):
         return True
     if cut is not None:
         return cut.reason == "no_grad" or any(map(_is_from_library, lineage[:2]))
-    lists = [each for each in lineage[:-1] if isinstance(each, nn.ModuleList | nn.ModuleDict)]
-    if _CHOSEN_PART.search(name) or any(isinstance(each, nn.ModuleDict) for each in lists):
+    # Among several like parts, a mask may pick. If the graph varies, any part may have its turn.
+    chooser = nn.ModuleList | nn.ModuleDict if is_zero else nn.ModuleDict
+    if _CHOSEN_PART.search(name) or any(isinstance(each, chooser) for each in lineage[:-1]):
         return True
-    return (bool(lists) and len(watch.patterns) > 1) or any(map(_is_from_library, lineage))
+    return len(watch.patterns) > 1 or any(map(_is_from_library, lineage))
 
 
 def _is_from_library(module: nn.Module) -> bool:

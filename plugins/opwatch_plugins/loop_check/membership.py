@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from opwatch.plugin import LossGraph, Step
 from opwatch_plugins.loop_check.graph import after_trained
-from opwatch_plugins.loop_check.probes import checksum_of
-from opwatch_plugins.loop_check.reporter import NAMES
+from opwatch_plugins.loop_check.probes import checksum_of, is_shard, size_of
+from opwatch_plugins.loop_check.reporter import NAMES, owner_of
 from opwatch_plugins.loop_check.run import Check, Run, Weights, is_learning, parameters_of
 
 _UPDATES = 6  # within these, a weight that something else trains has moved
@@ -59,6 +59,8 @@ class Membership(Check):
     def before_backward(self, graph: LossGraph) -> None:
         if (trial := self._trial) is not None and trial.updates < 2:
             found = after_trained(graph, self.run.weights.held)
+            if self.context.engine or any(map(is_shard, self.run.weights.held.values())):
+                found = None  # the graph has gathered copies of the parameters
             trial.downstream = None if found is None else found | (trial.downstream or set())
 
     def before_update(self, step: Step) -> None:
@@ -143,18 +145,19 @@ class Membership(Check):
 
     def _probably_frozen(self, trial: _Trial, group: dict[str, Tensor]) -> set[str]:
         """Of one model's parameters, those that look left out on purpose."""
-        weights, size = self.run.weights, sum(p.numel() for p in group.values())
+        weights, size = self.run.weights, sum(map(size_of, group.values()))
         if not (lineage := weights.lineage(next(iter(group.values())))):
             return set()
         own = [(weights.names.get(id(p), ""), p) for p in lineage[-1].parameters()]
+        if self.context.engine:
+            own = list(weights.named.items())
         trained = {name: p for name, p in own if id(p) in weights.held and p.requires_grad}
         all_trained = [p for p in weights.held.values() if p.requires_grad]
         tunes_little = bool(trained) and (
             all(_ADAPTER.search(name) or p.dim() < 2 for name, p in trained.items())
         )
-        if not any(not p.requires_grad for _, p in own) and (
-            tunes_little or size >= 4 * sum(p.numel() for p in all_trained)
-        ):
+        knows_freezing = any(not p.requires_grad for _, p in own)
+        if (tunes_little and not knows_freezing) or size >= 3 * sum(map(size_of, all_trained)):
             return set(group)
         if not trained and (
             FIXED_PART.search(type(lineage[-1]).__name__)
@@ -168,7 +171,8 @@ class Membership(Check):
         for name, p in group.items():
             owner = weights.lineage(p)[0]
             downstream = name in later if trial.downstream is None else id(p) in trial.downstream
-            is_whole = not any(id(each) in weights.held for each in owner.parameters())
+            inside = f"{owner_of(name)}.".lstrip(".")
+            is_whole = not any(each.startswith(inside) for each in trained)
             if name not in self.run.once_frozen and (
                 (is_whole and not downstream)
                 or FIXED_PART.search(name)
@@ -197,7 +201,7 @@ class Membership(Check):
             parameters=list(group),
             source=trial.source,
             evidence={
-                "elements": sum(p.numel() for p in group.values()),
+                "elements": sum(map(size_of, group.values())),
                 "updates_unchanged": trial.updates,
             },
         )

@@ -99,6 +99,8 @@ class Modes(Check):
     def _register(self, module: nn.Module) -> _Model:
         layers = [each for each in module.modules() if each is not module and _has_modes(each)]
         model = self._models[module] = _Model(layers, set(map(id, module.parameters())))
+        if self.context.engine:  # its optimizer holds shards in their place
+            model.parameters = set(self.run.weights.names)
         if layers:
             self._active.append(model)
             weakref.finalize(module, _forget, self._active, model).atexit = False
@@ -188,6 +190,8 @@ class Modes(Check):
 
     def _is_trained(self, layer: nn.Module, held: set[int]) -> bool:
         """A layer without parameters counts if the nearest module with some is trained."""
+        if self.context.engine:
+            return True
         modules = self.run.weights.modules
         path = modules.get(id(layer), (None,))[0]
         around = [m for p, m in modules.values() if f"{path}.".startswith(f"{p}." if p else "")]

@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from opwatch import hookimpl
+from opwatch import OpwatchError, hookimpl
 from opwatch.plugin import Batch, Context, LossGraph, ModelCall, Op, Step
-from opwatch_plugins.loop_check.clearing import Discarded, NotZeroed
+from opwatch_plugins.loop_check.clipping import Clipping
 from opwatch_plugins.loop_check.config import LoopCheckConfig
+from opwatch_plugins.loop_check.discarded import Discarded
 from opwatch_plugins.loop_check.gradients import Gradients
 from opwatch_plugins.loop_check.graph import inputs_of, is_compiled
 from opwatch_plugins.loop_check.losses import Losses
 from opwatch_plugins.loop_check.membership import Membership
 from opwatch_plugins.loop_check.modes import Modes
-from opwatch_plugins.loop_check.rates import Clipping, Rates
+from opwatch_plugins.loop_check.rates import Rates
 from opwatch_plugins.loop_check.recomputation import Recomputation
 from opwatch_plugins.loop_check.repeats import Repeats
 from opwatch_plugins.loop_check.replicas import Replicas
 from opwatch_plugins.loop_check.reporter import Reporter
+from opwatch_plugins.loop_check.reused import FlatNotZeroed, NotZeroed
 from opwatch_plugins.loop_check.rounding import Rounding
 from opwatch_plugins.loop_check.run import Check, Run
 from opwatch_plugins.loop_check.table import Table
 
 CHECKS = (
-    *(Table, Membership, Gradients, Rounding, Rates, NotZeroed, Discarded, Clipping),
-    *(Modes, Losses, Repeats, Replicas, Recomputation),
+    *(Table, Membership, Gradients, Rounding, Rates, NotZeroed, FlatNotZeroed, Discarded),
+    *(Clipping, Modes, Losses, Repeats, Replicas, Recomputation),
 )
 _EARLY_STEPS = 8  # in these the core follows the loop's own calls, as a rerun needs
 _FIRST_GRAPHS, _GRAPHS_A_STEP = 8, 3
@@ -130,11 +133,15 @@ class LoopCheck:
     def on_close(self, error: BaseException | None) -> None:
         self._is_replay = False
         self._run.forget_weights()
-        if error is None or isinstance(error, KeyboardInterrupt):  # else the GPU may be lost
+        with suppress(RuntimeError):  # the error may have taken the GPU with it
             self._stop_hearing()
-            self._deliver(wait=True)
+            self._deliver(wait=error is None)
+            if error is not None and not isinstance(error, KeyboardInterrupt):
+                # What the rest of the run would have shown is not known.
+                self._checks = [each for each in self._checks if not each.kinds]
+            self._methods = {}
             self._tell("finish")
-            self._deliver(wait=True)
+            self._deliver(wait=error is None or isinstance(error, KeyboardInterrupt))
         self._checks, self._methods = [], {}
         self._run.forget_weights()
 
@@ -183,7 +190,8 @@ class LoopCheck:
         if not checks:
             return
         why = step.why_no_rerun
-        if why is None and self._context.world_size > 1 and not self._is_plain_ddp():
+        is_tied = self._context.world_size > 1 and not self._is_plain_ddp()
+        if why is None and (is_tied or self._context.engine):
             why = "it would need the other ranks"
         if why is None:
             self._hearing_ops = checks
@@ -192,8 +200,8 @@ class LoopCheck:
                     why = rerun.error
                     if why is None and not rerun.complete:
                         why = "the loss is computed where a rerun cannot follow"
-            except torch.OutOfMemoryError:
-                why = "it does not fit in memory"
+            except (torch.OutOfMemoryError, OpwatchError) as error:  # for what it sets aside
+                why = f"{type(error).__name__}: {error}".partition("\n")[0]
             finally:
                 self._stop_hearing()
         self._run.wanting_ops.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -25,6 +26,15 @@ def values_of(tensor: Tensor | None) -> Tensor:
         return _NOTHING
     # A sharding engine frees a parameter's memory, and leaves its shape.
     return values if values.numel() and values.untyped_storage().nbytes() else _NOTHING
+
+
+def size_of(parameter: Tensor) -> int:
+    """Of the whole parameter, though this rank may have only a shard."""
+    return math.prod(getattr(parameter, "whole_shape", parameter.shape))
+
+
+def is_shard(parameter: Tensor) -> bool:
+    return values_of(parameter).numel() < size_of(parameter)
 
 
 def sample_of(tensor: Tensor | None, count: int = 64) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,18 +18,22 @@ _POLL_S, _LAST_WAIT_S = 0.05, 0.5
 
 
 def peers_of(context: Context) -> list[int]:
-    """The ranks that are known to be data-parallel with this one, if there are several."""
+    """The ranks that are taken to be data-parallel with this one, if there are several."""
     if not (dist.is_available() and dist.is_initialized()):
         return []
     group: Any = context.data_group
     if group is None and (ddps := context.ddps):
         group = ddps[0].process_group
+    if group is None and context.engine:
+        group = dist.group.WORLD
     if group is None:
         meshes = (getattr(p, "device_mesh", None) for p in context.named_parameters().values())
         mesh = next((each for each in meshes if each is not None), None)
         # Only `fully_shard` gives its modules this method. Tensor-parallel ranks share their data.
         is_fsdp = any(hasattr(each, "reshard") for _, each in context.named_modules())
         if mesh is None or mesh.ndim > 1 or not is_fsdp:
+            return []
+        if re.search("cp|sp", str(mesh.mesh_dim_names)):  # they split each sequence
             return []
         group = mesh.get_group()
     ranks = dist.get_process_group_ranks(group)

@@ -139,7 +139,7 @@ class Repeats(Check):
         rows: list[Sequence[Hashable]] = [each.rows for each in seen]
         if seen[0].stream is None or len(seen) < 8:
             return  # without a loader, this is how loops take several steps on one batch
-        if not _comes_again_at_once(rows):
+        if not comes_again_at_once(rows):
             # Each worker may have augmented its copy differently.
             rows = [
                 [(tuple(each.ids), row) for row in range(len(each.ids))]
@@ -149,11 +149,11 @@ class Repeats(Check):
             if (
                 len(rows) < len(seen)
                 or len(set(seen[0].ids or ())) < 2
-                or not _comes_again_at_once(rows)
+                or not comes_again_at_once(rows)
             ):
                 return
         indices = [each.indices or () for each in seen]
-        if all(indices) and _comes_again_at_once(indices):
+        if all(indices) and comes_again_at_once(indices):
             return  # the sampler asks for them again
         earlier: set[Hashable] = set()
         for batch, own in zip(seen, rows, strict=True):
@@ -180,6 +180,9 @@ class Repeats(Check):
                 by_rows.setdefault(str(batches), []).append(rank)
         if (ranks := max(by_rows.values(), key=len, default=[]))[1:]:
             first, has_it = self._seen[0], self.context.rank in ranks
+            # Under an engine, some ranks may split each layer or each sequence between them.
+            engine = self.context.engine if self.context.data_group is None else None
+            may_share = engine == "DeepSpeed" or (engine is not None and len(ranks) < len(notes))
             self.report(
                 "repeated_samples",
                 f"{len(ranks)} of {len(notes)} data-parallel ranks train on the same samples at "
@@ -187,7 +190,7 @@ class Repeats(Check):
                 "Use a DistributedSampler, or split the data by rank.",
                 cause="ranks",
                 # A loop that measures its speed makes up one batch and keeps it.
-                meant=all(each.rows == first.rows for each in self._seen),
+                meant=may_share or all(each.rows == first.rows for each in self._seen),
                 step=first.step,
                 source=self._source,
                 evidence={"ranks": ranks[:64], "batches": _ACROSS_RANKS},
@@ -220,14 +223,14 @@ def _shift(batches: Sequence[Sequence[Hashable]]) -> int | None:
     size = len(batches[0])
     if len(set(batches[0])) < max(size / 2, 2):
         return None
-    for shift in range(1, size // 2 + 1):
+    for shift in range(1, max(size // 4, 1) + 1):
         moved = sum(one[shift:] == other[: size - shift] for one, other in pairwise(batches))
         if moved >= 0.7 * len(batches):
             return shift
     return None
 
 
-def _comes_again_at_once(batches: Sequence[Sequence[Hashable]]) -> bool:
+def comes_again_at_once(batches: Sequence[Sequence[Hashable]]) -> bool:
     """Whether nearly every sample comes again and is then gone, while new ones keep coming.
 
     With epochs, or with replacement, samples come again only as the new ones run out.

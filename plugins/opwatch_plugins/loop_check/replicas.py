@@ -104,6 +104,7 @@ class Replicas(Check):
             name: p
             for name, p in self.run.weights.named.items()
             if type(p) is nn.Parameter and p.requires_grad and (id(p) in inside or not ddps)
+            if not hasattr(p, "whole_shape")  # an engine's shard
         }
 
     def _send(self, number: int, layout: int, count: int, read: list[Tensor]) -> None:

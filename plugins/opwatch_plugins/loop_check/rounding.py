@@ -95,7 +95,7 @@ class Rounding(Check):
             if p.grad is not None and id(p) in names
         ]
         if chosen := chosen[:: len(chosen) // _MAX_TENSORS + 1]:
-            is_pytorchs = type(optimizer).__module__.startswith("torch.")
+            is_pytorchs = type(optimizer).__module__.startswith(("torch.", "opwatch."))
             rates = {name: own for name, _, own in chosen}
             self.read_later(
                 [sample_of(each) for _, p, _ in chosen for each in (p, p.grad)],

@@ -21,12 +21,14 @@ def row_hashes(tensors: Iterable[Tensor]) -> Tensor | None:
     largest = sorted(readable, key=Tensor.numel, reverse=True)[:_MAX_FIELDS]
     total = None
     for values in largest:
-        rows = values[:_MAX_ROWS].reshape(min(len(values), _MAX_ROWS), -1)
+        # In the order of memory, so that images with their channels last are not copied.
+        axes = sorted(range(1, values.dim()), key=values.stride, reverse=True)
+        rows = values[:_MAX_ROWS].permute(0, *axes).reshape(min(len(values), _MAX_ROWS), -1)
         limit = _FLOAT_COLUMNS if rows.is_floating_point() else _OTHER_COLUMNS
         rows = rows[:, :: (rows.shape[1] // limit) | 1]
         if rows.is_floating_point():
             rows = rows.view(_BITS.get(rows.element_size(), torch.int8))
-        part = (rows * _multipliers(rows.shape[1], rows.device)).sum(1)
+        part = (rows.long() * _multipliers(rows.shape[1], rows.device)).sum(1)
         if total is None:
             total = part
         elif part.device == total.device:

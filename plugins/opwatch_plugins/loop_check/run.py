@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from opwatch.plugin import Context, ReadoutQueue
 from opwatch_plugins.loop_check.config import Kind
 from opwatch_plugins.loop_check.probes import Copies
-from opwatch_plugins.loop_check.reporter import Reporter
+from opwatch_plugins.loop_check.reporter import Reporter, owner_of
 
 _FIRST_LOOKS, _LOOK_EVERY = 4, 256
 _COMPARE_EVERY = 16  # steps between comparisons of what is trained
@@ -61,6 +61,10 @@ class Weights:
         """The module that owns it, and those around that one, up to its model."""
         found: list[nn.Module] = []
         inner: object = parameter
+        if id(parameter) not in self._parents and id(parameter) in self.names:  # an engine's shard
+            path = owner_of(self.names[id(parameter)])
+            found = [module for own, module in self.modules.values() if own == path][:1]
+            inner = next(iter(found), None)
         while (outer := self._parents.get(id(inner))) is not None and outer not in found:
             found.append(inner := outer)
         return found

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opwatch.plugin import Step
 from opwatch_plugins.loop_check.membership import has_master_copies
+from opwatch_plugins.loop_check.probes import size_of
 from opwatch_plugins.loop_check.reporter import ancestors, any_layer
 from opwatch_plugins.loop_check.run import Check, Run
 
@@ -79,8 +80,7 @@ def _rows(entries: dict[str, tuple[str, Tensor]], depth: int, least: int) -> lis
             "module": pattern if len({path for path, _ in group}) > 1 else group[0][0],
             "state": state,
             "tensors": len(group),
-            # DeepSpeed empties a sharded parameter, and notes its size on it.
-            "elements": sum(getattr(p, "ds_numel", p.numel()) for _, p in group),
+            "elements": sum(size_of(p) for _, p in group),
             "dtypes": sorted({str(p.dtype).removeprefix("torch.") for _, p in group}),
         }
         for (pattern, state), group in groups.items()

@@ -1,168 +1,24 @@
-"""Gradients that are cleared too late or too early."""
+"""Gradients that are cleared before any update has used them."""
 
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opwatch.plugin import LossGraph, Pass, Step, version
+from opwatch.plugin import LossGraph, Pass, Step
 from opwatch_plugins.loop_check.graph import leaves_of
-from opwatch_plugins.loop_check.probes import checksum_of, values_of
+from opwatch_plugins.loop_check.probes import checksum_of
 from opwatch_plugins.loop_check.reporter import NAMES
 from opwatch_plugins.loop_check.run import Check, Run, parameters_of
 
-_PROBED = 8  # gradients whose values are read; the others are followed on the host alone
+_PROBED = 8  # weights whose values show whether anything updates them
 _HABIT = 3  # updates in a row
 _PASSES_WITHOUT_UPDATE = 20
 _FOLLOWED_PASSES = 16
-
-
-@dataclass
-class _Used:
-    """A gradient that an update has used."""
-
-    parameter: weakref.ref[Tensor]
-    gradient: weakref.ref[Tensor]
-    version: int
-
-    def is_kept(self, untouched: bool) -> bool:
-        parameter, gradient = self.parameter(), self.gradient()
-        if parameter is None or gradient is None or parameter.grad is not gradient:
-            return False
-        return not untouched or version(gradient) == self.version
-
-
-@dataclass
-class _SinceUpdate:
-    step: int
-    used: list[_Used]
-    #: Of some gradients as the update left them, if it got a close look.
-    checksums: list[Tensor] | None
-    #: For each backward since, whether each probed gradient was other than zero before it.
-    nonzero: list[Tensor] = field(default_factory=list)
-    backwards: int = 0
-
-
-class NotZeroed(Check):
-    """Follows each used gradient until it is gone, and reads values only if it is not.
-
-    Outside the looks it follows one gradient for each optimizer.
-    """
-
-    kinds = ("gradients_not_zeroed",)
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._since = weakref.WeakKeyDictionary[Optimizer, _SinceUpdate]()
-        self._sentinels = weakref.WeakKeyDictionary[Optimizer, weakref.ref[Tensor]]()
-        # These have had their report. Those clear in a way that takes values to see.
-        self._reported, self._costly = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
-        self._captured = False
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        if self._captured or optimizer in self._reported:
-            return
-        checksums, parameters = None, []
-        if self.run.looks_at(optimizer):
-            named = self.run.weights.of(optimizer)
-            # Master copies and the like get their gradients by a copy, which needs no clearing.
-            if not self.run.reached.keys().isdisjoint(named):
-                parameters = [p for p in named.values() if p.grad is not None]
-            if parameters:
-                self._sentinels[optimizer] = weakref.ref(parameters[-1])
-                checksums = [checksum_of(p.grad) for p in parameters[-2:]]
-        elif optimizer not in self._costly and (sentinel := self._sentinels.get(optimizer)):
-            parameters = [p for p in (sentinel(),) if p is not None]
-        if used := _used(parameters):
-            self._since[optimizer] = _SinceUpdate(self.context.step, used, checksums)
-
-    def before_backward(self, graph: LossGraph) -> None:
-        for optimizer, since in list(self._since.items()):
-            is_first = not since.backwards
-            since.used = [each for each in since.used if each.is_kept(untouched=is_first)]
-            if not since.used:
-                if not is_first:
-                    self._costly.add(optimizer)
-                del self._since[optimizer]
-                continue
-            if is_first and since.checksums is None:
-                since.used = _used([*self.run.weights.of(optimizer).values()])
-            since.backwards += 1
-            if since.backwards <= _FOLLOWED_PASSES:
-                probed = since.used[:: max(len(since.used) // _PROBED, 1)]
-                flags = [_is_nonzero(each.gradient()) for each in probed]
-                since.nonzero.append(torch.stack([f.to(flags[0].device) for f in flags]).any())
-
-    def before_update(self, step: Step) -> None:
-        self._captured = step.captured
-        if step.optimizer is None or (since := self._since.pop(step.optimizer, None)) is None:
-            return
-        kept = [e.parameter() for e in since.used if e.is_kept(untouched=not since.backwards)]
-        if not kept or step.captured or (step.updates_in_backward and not since.backwards):
-            return
-        flags = since.nonzero
-        if not since.backwards:
-            if since.checksums is None or len(kept) < len(since.used):
-                return
-            # A CUDA graph may have written new gradients into the same memory.
-            now = [checksum_of(p.grad) for p in kept[-2:] if p is not None]
-            flags = [((a == b) & (a != 0)).any() for a, b in zip(since.checksums, now, strict=True)]
-        names = [name for p in kept if (name := self.run.weights.names.get(id(p)))]
-        optimizer, source = weakref.ref(step.optimizer), self.context.source()
-        self.read_later(flags, partial(self._judge, optimizer, since, step.index, names, source))
-
-    def _judge(
-        self,
-        ref: weakref.ref[Optimizer],
-        since: _SinceUpdate,
-        step: int,
-        names: list[str],
-        source: str | None,
-        flags: list[Tensor],
-    ) -> None:
-        optimizer, is_reused = ref(), all(map(bool, flags))
-        if optimizer is not None:
-            (self._reported if is_reused else self._costly).add(optimizer)
-        if not is_reused:
-            return
-        if since.backwards:
-            what = "nothing cleared them, so backward added the new gradients to the old ones"
-            advice = "Call optimizer.zero_grad() after each optimizer.step()."
-        else:
-            what = "the optimizer stepped again with no backward in between"
-            advice = "Call optimizer.step() once for each backward. scaler.step() includes it."
-        self.report(
-            "gradients_not_zeroed",
-            f"the update of step {step} uses gradients of {NAMES} that step {since.step} has "
-            f"used already: {what}",
-            advice,
-            cause=tuple(names),
-            step=step,
-            parameters=names,
-            source=source,
-            evidence={"used_in_step": since.step, "backward_passes_since": since.backwards},
-        )
-
-
-def _used(parameters: list[Tensor]) -> list[_Used]:
-    pairs = ((p, p.grad) for p in parameters)
-    return [_Used(weakref.ref(p), weakref.ref(g), version(g)) for p, g in pairs if g is not None]
-
-
-def _is_nonzero(gradient: Tensor | None) -> Tensor:
-    if gradient is not None and gradient.is_sparse:
-        return torch.tensor(gradient.detach().sparse_dim() > 0 and _has_entries(gradient))
-    return values_of(gradient).any()
-
-
-def _has_entries(sparse: Tensor) -> bool:
-    """Zeroing a sparse tensor removes its entries. Counting them on a GPU would be a wait."""
-    return sparse.is_cpu and bool(sparse.coalesce().values().any())
 
 
 @dataclass
@@ -283,6 +139,10 @@ class Discarded(Check):
         self._lost.passes += len(unused)
         self._lost.names.update(*(each.reaches or () for each in unused))
         self._last_lost = unused[-1].of_pass
+        # An optimizer that the monitor was not given may have used the pass.
+        weights = self.run.weights if unused[-1].reaches else None
+        if weights and any(id(weights.named.get(n)) not in weights.held for n in self._lost.names):
+            self._lost.unread = False
 
     def _weight_checksums(self) -> list[Tensor]:
         trained = [p for p in self.run.weights.held.values() if p.requires_grad]

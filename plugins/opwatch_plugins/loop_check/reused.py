@@ -1,0 +1,201 @@
+"""Gradients that an update uses although an earlier one has used them."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from functools import partial, reduce
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from opwatch.plugin import LossGraph, Step, plain_tensor, version
+from opwatch_plugins.loop_check.graph import leaves_of
+from opwatch_plugins.loop_check.probes import checksum_of, values_of
+from opwatch_plugins.loop_check.reporter import NAMES
+from opwatch_plugins.loop_check.run import Check, Run
+
+_PROBED = 8  # gradients whose values are read; the others are followed on the host alone
+
+
+@dataclass
+class _Used:
+    """A gradient that an update has used."""
+
+    parameter: weakref.ref[Tensor]
+    gradient: weakref.ref[Tensor]
+    version: int
+
+    def is_kept(self, untouched: bool) -> bool:
+        parameter, gradient = self.parameter(), self.gradient()
+        if parameter is None or gradient is None or parameter.grad is not gradient:
+            return False
+        return not untouched or version(gradient) == self.version
+
+
+@dataclass
+class _SinceUpdate:
+    step: int
+    used: list[_Used]
+    #: Of some gradients as the update left them, if it got a close look.
+    checksums: list[tuple[_Used, Tensor]] | None
+    #: Flags that all hold if the gradients were kept: they were never zero, and never changed.
+    kept: list[Tensor] = field(default_factory=list)
+    backwards: int = 0
+
+    def are_unchanged(self) -> list[Tensor]:
+        pairs = ((used.gradient(), before) for used, before in self.checksums or ())
+        return [(checksum_of(now) == before).all() for now, before in pairs if now is not None]
+
+
+class NotZeroed(Check):
+    """Follows each used gradient until it is gone, and reads values only if it is not.
+
+    Outside the looks it follows one gradient for each optimizer.
+    """
+
+    kinds = ("gradients_not_zeroed",)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._since = weakref.WeakKeyDictionary[Optimizer, _SinceUpdate]()
+        self._sentinels = weakref.WeakKeyDictionary[Optimizer, weakref.ref[Tensor]]()
+        # These have had their report. Those clear in a way that takes values to see.
+        self._reported, self._costly = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
+        self._captured = False
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._captured or optimizer in self._reported:
+            return
+        checksums, parameters = None, []
+        if self.run.looks_at(optimizer):
+            named = self.run.weights.of(optimizer)
+            # Master copies and the like get their gradients by a copy, which needs no clearing.
+            is_sharded = any(hasattr(p, "device_mesh") for p in named.values())
+            if is_sharded or not self.run.reached.keys().isdisjoint(named):
+                parameters = [p for p in named.values() if p.grad is not None]
+            if parameters:
+                self._sentinels[optimizer] = weakref.ref(parameters[-1])
+                checksums = [
+                    (each, checksum_of(each.gradient())) for each in _used(parameters[-2:])
+                ]
+        elif optimizer not in self._costly and (sentinel := self._sentinels.get(optimizer)):
+            parameters = [p for p in (sentinel(),) if p is not None]
+        if used := _used(parameters):
+            self._since[optimizer] = _SinceUpdate(self.context.step, used, checksums)
+
+    def before_backward(self, graph: LossGraph) -> None:
+        for optimizer, since in list(self._since.items()):
+            is_first = not since.backwards
+            since.used = [each for each in since.used if each.is_kept(untouched=is_first)]
+            if not since.used:
+                if not is_first:
+                    self._costly.add(optimizer)
+                del self._since[optimizer]
+                continue
+            if is_first and since.checksums is None:
+                since.used = _used([*self.run.weights.of(optimizer).values()])
+            elif is_first:
+                since.kept = since.are_unchanged()  # a decay through `.data` shows only here
+            since.backwards += 1
+            probed = since.used[:: max(len(since.used) // _PROBED, 1)]
+            if flags := [_is_nonzero(each.gradient()) for each in probed]:
+                nonzero = torch.stack([each.to(flags[0].device) for each in flags]).any()
+                since.kept = [reduce(torch.logical_and, since.kept, nonzero)]
+
+    def before_update(self, step: Step) -> None:
+        self._captured = step.captured
+        if step.optimizer is None or (since := self._since.pop(step.optimizer, None)) is None:
+            return
+        kept = [e.parameter() for e in since.used if e.is_kept(untouched=not since.backwards)]
+        if not kept or step.captured or (step.updates_in_backward and not since.backwards):
+            return
+        flags = since.kept
+        if not since.backwards:
+            if since.checksums is None or len(kept) < len(since.used):
+                return
+            # A CUDA graph may have written new gradients into the same memory.
+            flags = [*since.are_unchanged(), _is_nonzero(since.used[-1].gradient())]
+        names = [name for p in kept if (name := self.run.weights.names.get(id(p)))]
+        optimizer, source = weakref.ref(step.optimizer), self.context.source()
+        self.read_later(flags, partial(self._judge, optimizer, since, step.index, names, source))
+
+    def _judge(
+        self,
+        ref: weakref.ref[Optimizer],
+        since: _SinceUpdate,
+        step: int,
+        names: list[str],
+        source: str | None,
+        flags: list[Tensor],
+    ) -> None:
+        optimizer, is_reused = ref(), all(map(bool, flags))
+        if optimizer is not None:
+            (self._reported if is_reused else self._costly).add(optimizer)
+        if is_reused:
+            _report_reuse(self, step, since.step, since.backwards, names, source)
+
+
+def _used(parameters: list[Tensor]) -> list[_Used]:
+    pairs = ((p, p.grad) for p in parameters)
+    return [_Used(weakref.ref(p), weakref.ref(g), version(g)) for p, g in pairs if g is not None]
+
+
+def _is_nonzero(gradient: Tensor | None) -> Tensor:
+    if gradient is not None and gradient.is_sparse and gradient.is_cpu:  # on a GPU it would wait
+        gradient = plain_tensor(gradient)
+    return values_of(gradient).any()
+
+
+class FlatNotZeroed(Check):
+    """The same under FSDP1, whose gradients show only at an update, or as a graph's flat leaves."""
+
+    kinds = NotZeroed.kinds
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._used_in: int | None = None  # until the loop calls `zero_grad()`
+        self._kept: list[Tensor] | None = None
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self.run.looking and self.context.engine == "FSDP1":
+            is_alone = len(self.context.optimizers) == 1
+            self._used_in = self.context.step if is_alone else None
+
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        self._used_in = self._kept = None
+
+    def before_backward(self, graph: LossGraph) -> None:
+        if self._used_in is not None and self._kept is None:
+            self._kept = [_is_nonzero(p.grad) for p in leaves_of(graph)][:_PROBED]
+
+    def before_update(self, step: Step) -> None:
+        used_in, kept, self._used_in, self._kept = self._used_in, self._kept, None, None
+        if used_in is None or not kept or step.optimizer is None:
+            return
+        names, source = list(self.run.weights.of(step.optimizer)), self.context.source()
+        report = partial(_report_reuse, self, step.index, used_in, len(step.passes), names, source)
+        self.read_later(kept, lambda flags: report() if any(flags) else None)
+
+
+def _report_reuse(
+    check: Check, step: int, used_in: int, backwards: int, names: list[str], source: str | None
+) -> None:
+    if backwards:
+        what = "nothing cleared them, so backward added the new gradients to the old ones"
+        advice = "Call optimizer.zero_grad() after each optimizer.step()."
+    else:
+        what = "the optimizer stepped again with no backward in between"
+        advice = "Call optimizer.step() once for each backward. scaler.step() includes it."
+    check.report(
+        "gradients_not_zeroed",
+        f"the update of step {step} uses gradients of {NAMES} that step {used_in} has used "
+        f"already: {what}",
+        advice,
+        cause=tuple(names),
+        step=step,
+        parameters=names,
+        source=source,
+        evidence={"used_in_step": used_in, "backward_passes_since": backwards},
+    )
