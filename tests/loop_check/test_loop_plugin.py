@@ -128,6 +128,12 @@ def test_a_healthy_run_has_no_dispatch_mode_and_keeps_no_model():
     assert modes == [0] * 12
 
 
+@pytest.mark.parametrize("case", [cases.detached, cases.tested_in_train_mode_at_the_end])
+def test_a_verdict_at_the_end_outlives_the_model(case):
+    run(lambda t: (case(t) and None, gc.collect()))
+    assert [kind for kind, _ in problems()] == [cases.BUGS[case].kind]
+
+
 def compiled(forward, loss=cases.mse, **parts):
     """Trains it, and returns its weights and whether each step ran the compiled graph."""
     torch.compiler.reset()

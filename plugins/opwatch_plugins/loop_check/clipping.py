@@ -20,6 +20,9 @@ class Clipping(Check):
         super().__init__(run)
         self._judged: set[str | None] = set()
 
+    def is_resting(self) -> bool:
+        return True
+
     def before_update(self, step: Step) -> None:
         if not (step.passes and step.passes[-1].loss_scale is not None):
             return

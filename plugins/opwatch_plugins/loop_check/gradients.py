@@ -20,7 +20,8 @@ from opwatch_plugins.loop_check.run import Check, Run, is_learning
 
 # The updates that a parameter must go without: if the cause is plain, if it may be a first stage
 # of training, if the parameter may only be rarely used, and if the run ends before that.
-_SOON, _LATER, _AT_LAST, _LEAST = 8, 50, 500, 8
+_SOON, _LATER, _AT_LAST, _LEAST = 8, 50, 500, 6
+_UNDER_WAY = 3  # updates whose norms may not have reached the host yet
 _CHOSEN_PART = re.compile(r"expert|(heads|tasks|adapters|branches)\.", re.IGNORECASE)
 _CUTS: dict[Reason, tuple[str, str]] = {
     "checkpoint": (
@@ -51,6 +52,44 @@ _CUTS: dict[Reason, tuple[str, str]] = {
 }
 
 
+@dataclass(frozen=True)
+class _Traits:
+    """What a verdict needs to know of a parameter. The script may have freed it by then."""
+
+    key: int
+    is_vector: bool
+    is_shard: bool
+    looks_frozen: bool
+    #: It is in one of several parts among which a model picks, or in a list of like parts.
+    is_chosen: bool
+    is_listed: bool
+    #: How many modules above it the first of an installed model is, if any is.
+    library_depth: int | None
+
+    @classmethod
+    def of(cls, name: str, parameter: Tensor, lineage: list[nn.Module]) -> _Traits:
+        is_in_eval_part = bool(lineage) and lineage[-1].training and not lineage[0].training
+        return cls(
+            id(parameter),
+            len(getattr(parameter, "whole_shape", parameter.shape)) < 2,
+            is_shard(parameter),
+            not lineage or is_in_eval_part or bool(FIXED_PART.search(name)),
+            bool(_CHOSEN_PART.search(name))
+            or any(isinstance(each, nn.ModuleDict) for each in lineage[:-1]),
+            any(isinstance(each, nn.ModuleList) for each in lineage),
+            next((at for at, each in enumerate(lineage) if _is_from_library(each)), None),
+        )
+
+    def may_rest(self, cut: Cut | None, is_zero: bool, graph_varies: bool) -> bool:
+        """Whether it probably goes without a gradient on purpose."""
+        if cut is not None:
+            return self.looks_frozen or cut.reason == "no_grad" or self.library_depth in (0, 1)
+        # A mask may pick among like parts, and other ranks' shards may have gradients.
+        if is_zero and (self.is_listed or self.is_shard):
+            return True
+        return self.looks_frozen or self.is_chosen or graph_varies or self.library_depth is not None
+
+
 @dataclass
 class _Suspect:
     parameter: weakref.ref[Tensor]
@@ -63,6 +102,7 @@ class _Suspect:
     is_blank: bool = False  # its own values are all zero
     #: A loss reaches it, so it is the loop that takes its gradient away.
     is_withheld: bool = False
+    traits: _Traits | None = None
 
 
 @dataclass
@@ -85,6 +125,9 @@ class Gradients(Check):
         self._open: list[_Watch] = []  # those with suspects, which outlive their optimizers
         self._settled: set[str] = set()
         self._cuts: Cuts | None = None
+
+    def is_resting(self) -> bool:
+        return not any(each.suspects for each in self._open)
 
     def before_update(self, step: Step) -> None:
         if (optimizer := step.optimizer) is None or step.updates_in_backward:
@@ -117,6 +160,9 @@ class Gradients(Check):
         if having:
             self._note_withheld(watch, having, norms.parameters)
             self.read_later([norms.squares, *step.losses[-1:]], partial(self._count, watch, having))
+        for name, suspect in watch.suspects.items() if watch.updates == _LEAST else ():
+            if (p := suspect.parameter()) is not None:
+                suspect.traits = _Traits.of(name, p, self.run.weights.lineage(p))
         if watch.updates in (_SOON, _LATER, _AT_LAST):
             self._judge(watch, is_over=False)
 
@@ -130,7 +176,7 @@ class Gradients(Check):
 
     def _note_withheld(self, watch: _Watch, having: dict[str, int], all_: list[Tensor]) -> None:
         """A hook may mask a gradient, and one that has been written more than others was zeroed."""
-        if watch.updates not in (3, _SOON - 1):
+        if watch.updates not in (2, _LEAST):
             return
         versions = [0 if p.grad is None else version(p.grad) for p in all_]
         own = set(having.values())
@@ -184,33 +230,25 @@ class Gradients(Check):
             self._judge(watch, is_over=True)
 
     def _judge(self, watch: _Watch, is_over: bool) -> None:
-        if not watch.suspects:
-            return
-        weights = self.run.weights
-        alive = {n: p for n, s in watch.suspects.items() if (p := s.parameter()) is not None}
-        zeros = {name: each for name, each in watch.suspects.items() if each.zeros}
-        matrices = [each for n, each in zeros.items() if n in alive and not _is_vector(alive[n])]
+        known = [(n, each, each.traits) for n, each in watch.suspects.items() if each.traits]
+        matrices = [each for _, each, traits in known if each.zeros and not traits.is_vector]
         is_deadlock = len(matrices) > 1 and all(each.is_blank for each in matrices)
-        learning = set(map(owner_of, self._settled)) - {""}
+        learning = set(map(owner_of, self._settled)) - {""} if known else set()
         groups: dict[tuple[bool, Cut | None, bool | None, bool], list[str]] = {}
-        for name, p in alive.items():
-            each, is_zero = watch.suspects[name], name in zeros
+        for name, each, traits in known:
+            is_zero = each.zeros > 0
             cut = None if is_zero else each.cut
             is_plain = is_deadlock if is_zero else cut is not None and cut.reason == "checkpoint"
             needed = _SOON if is_plain else _LATER if cut else _AT_LAST
-            count = each.zeros if is_zero else each.without
-            if count < (min(needed, _LEAST) if is_over else needed) - 3:
+            if each.zeros + each.without < (_LEAST if is_over else needed - _UNDER_WAY):
                 continue
             # A bias cancels out of a softmax, a batch norm or a difference of two scores.
-            cancels = is_zero and _is_vector(p) and owner_of(name) in learning
-            if each.is_withheld or cancels or id(p) in self.run.explained:
+            cancels = is_zero and traits.is_vector and owner_of(name) in learning
+            if each.is_withheld or cancels or traits.key in self.run.explained:
                 self._settle(watch, name)
-                continue
-            # Other ranks' parts of it may have gradients, as those of an embedding do.
-            is_partial = is_zero and is_shard(p)
-            may_rest = is_partial or _may_rest(name, weights.lineage(p), cut, is_zero, watch)
-            meant = may_rest and not is_plain
-            groups.setdefault((is_zero, cut, each.is_used, meant), []).append(name)
+            else:
+                meant = not is_plain and traits.may_rest(cut, is_zero, len(watch.patterns) > 1)
+                groups.setdefault((is_zero, cut, each.is_used, meant), []).append(name)
         for (is_zero, cut, is_used, meant), names in groups.items():
             first = watch.suspects[names[0]]
             if is_zero:
@@ -224,8 +262,7 @@ class Gradients(Check):
         self, watch: _Watch, names: list[str], first: _Suspect, is_deadlock: bool, meant: bool
     ) -> None:
         why, advice = "", "Look for a factor or a mask of zero, dead units, or round() or sign()."
-        parameters = (watch.suspects[name].parameter() for name in names)
-        whose = "this rank's" if any(p is not None and is_shard(p) for p in parameters) else "the"
+        whose = "this rank's" if first.traits and first.traits.is_shard else "the"
         if is_deadlock:
             why = ": these weights are all zero, and each holds the others' gradients at zero"
             advice = "Of two factors, start only one at zero."
@@ -272,25 +309,6 @@ class Gradients(Check):
             source=watch.source if cut is None else cut.source,
             evidence=evidence,
         )
-
-
-def _is_vector(parameter: Tensor) -> bool:
-    return len(getattr(parameter, "whole_shape", parameter.shape)) < 2
-
-
-def _may_rest(
-    name: str, lineage: list[nn.Module], cut: Cut | None, is_zero: bool, watch: _Watch
-) -> bool:
-    """Whether it looks like a frozen part, or like one of several among which the model picks."""
-    if not lineage or FIXED_PART.search(name) or (lineage[-1].training and not lineage[0].training):
-        return True
-    if cut is not None:
-        return cut.reason == "no_grad" or any(map(_is_from_library, lineage[:2]))
-    # Among several like parts, a mask may pick. If the graph varies, any part may have its turn.
-    chooser = nn.ModuleList | nn.ModuleDict if is_zero else nn.ModuleDict
-    if _CHOSEN_PART.search(name) or any(isinstance(each, chooser) for each in lineage[:-1]):
-        return True
-    return len(watch.patterns) > 1 or any(map(_is_from_library, lineage))
 
 
 def _is_from_library(module: nn.Module) -> bool:

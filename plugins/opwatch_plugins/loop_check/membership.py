@@ -56,6 +56,9 @@ class Membership(Check):
         self._stale = weakref.WeakKeyDictionary[Optimizer, dict[int, Size]]()
         self._examined = 0, 0  # a step, and how many of its updates
 
+    def is_resting(self) -> bool:
+        return self._trial is None
+
     def before_backward(self, graph: LossGraph) -> None:
         if (trial := self._trial) is not None and trial.updates < 2:
             found = after_trained(graph, self.run.weights.held)
@@ -148,6 +151,7 @@ class Membership(Check):
         weights, size = self.run.weights, sum(map(size_of, group.values()))
         if not (lineage := weights.lineage(next(iter(group.values())))):
             return set()
+        own: list[tuple[str, Tensor]]
         own = [(weights.names.get(id(p), ""), p) for p in lineage[-1].parameters()]
         if self.context.engine:
             own = list(weights.named.items())

@@ -6,6 +6,7 @@ import re
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from operator import attrgetter
 
 import torch
@@ -29,7 +30,8 @@ class _Burst:
 
     step: int
     source: str | None
-    modes: list[bool]
+    paths: list[str]
+    is_custom: bool
     #: The hashes of its inputs' rows, for each call, and those of the training that follows.
     rows: list[Tensor] = field(default_factory=list)
     trained_rows: list[Tensor] = field(default_factory=list)
@@ -131,7 +133,7 @@ class Modes(Check):
             return
         if is_new:
             model.burst_at = model.updates
-            model.burst = _Burst(self.context.step, self.context.source(), modes)
+            model.burst = self._new_burst(model, modes)
         if model.burst is not None:
             model.burst.calls += 1
             if len(model.burst.rows) < _HASHED_CALLS:
@@ -146,7 +148,7 @@ class Modes(Check):
         for model in list(self._active):
             if not model.parameters.isdisjoint(held):
                 model.updates += 1
-                if model.pending is not None:
+                if model.pending is not None and model.layers:
                     self._judge_training(model, model.pending, held)
                 if model.burst and model.updates - (model.burst_at or 0) >= _QUIET_UPDATES:
                     self._close_burst(model)
@@ -219,28 +221,22 @@ class Modes(Check):
             evidence={"modules": paths[:32]},
         )
 
-    def _close_burst(self, model: _Model) -> None:
-        burst, model.burst = model.burst, None
-        if burst is None:
-            return
-        layers = [
-            each for each, training in zip(model.layers, burst.modes, strict=True) if training
-        ]
+    def _new_burst(self, model: _Model, modes: list[bool]) -> _Burst:
+        layers = list(compress(model.layers, modes))
         # A generator's samples are drawn in train mode by custom, and a cumulative average of
         # statistics is how they are computed anew.
-        optimizers = [each for each in self._held.values() if each]
-        meant = any(model.parameters.isdisjoint(each) for each in optimizers) or any(
-            getattr(each, "momentum", 0) is None for each in layers
-        )
-        paths = self._paths(layers)
-        self.read_later(
-            [*burst.rows, *burst.trained_rows],
-            partial(self._judge_burst, model, burst, paths, meant),
-        )
+        has_rival = any(model.parameters.isdisjoint(each) for each in self._held.values() if each)
+        is_custom = has_rival or any(getattr(each, "momentum", 0) is None for each in layers)
+        return _Burst(self.context.step, self.context.source(), self._paths(layers), is_custom)
 
-    def _judge_burst(
-        self, model: _Model, burst: _Burst, paths: list[str], meant: bool, read: list[Tensor]
-    ) -> None:
+    def _close_burst(self, model: _Model) -> None:
+        burst, model.burst = model.burst, None
+        if burst is not None:
+            rows = [*burst.rows, *burst.trained_rows]
+            self.read_later(rows, partial(self._judge_burst, model, burst))
+
+    def _judge_burst(self, model: _Model, burst: _Burst, read: list[Tensor]) -> None:
+        paths = burst.paths
         calls = [tuple(each.tolist()) for each in read[: len(burst.rows)]]
         trained = {row for each in read[len(burst.rows) :] for row in each.tolist()}
         rows = {row for call in calls for row in call}
@@ -255,7 +251,7 @@ class Modes(Check):
             f"that data, in {_listed(paths)}",
             "Call model.eval() before evaluating, and model.train() afterwards.",
             cause=paths[0],
-            meant=meant,
+            meant=burst.is_custom,
             step=burst.step,
             module=paths[0],
             source=burst.source,
@@ -270,7 +266,9 @@ class Modes(Check):
 
 
 def _forget(active: list[_Model], model: _Model) -> None:
-    active[:] = [each for each in active if each is not model]
+    """A last evaluation is judged when the monitor leaves, which is after the script's end."""
+    model.layers = []
+    active[:] = [each for each in active if each is not model or model.burst is not None]
 
 
 def _has_statistics(module: nn.Module) -> bool:

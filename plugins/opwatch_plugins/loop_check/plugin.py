@@ -52,6 +52,7 @@ class LoopCheck:
         self._checks: list[Check] = [
             each(self._run) for each in CHECKS if not each.kinds or reporter.wants(*each.kinds)
         ]
+        self._awake = list(self._checks)
         self._methods: dict[str, list[tuple[Check, Callable[..., None]]]] = {}
         self._hearing_ops: list[Any] = []
         self._watched_steps = self._graphs = self._graphs_in_step = 0
@@ -93,6 +94,8 @@ class LoopCheck:
     @hookimpl
     def before_update(self, step: Step) -> None:
         self._run.forget_weights()  # a sharding engine swaps parameters during backward
+        if (optimizer := step.optimizer) is not None and self._run.looks_at(optimizer):
+            self._wake(self._checks)
         self._tell("before_update", step)
         if self._has_rerun or self._hearing_ops or self._is_replay:
             return
@@ -125,6 +128,7 @@ class LoopCheck:
                 self._hearing_ops = [each for each in self._checks if each in run.wanting_ops]
             run.wanting_ops.clear()
         run.count_step()
+        self._wake(self._checks if run.looking else [e for e in self._awake if not e.is_resting()])
         if run.steps == _EARLY_STEPS:
             self._context.want_rewinds(False)
             self._context.want_inputs(False)
@@ -139,15 +143,21 @@ class LoopCheck:
             if error is not None and not isinstance(error, KeyboardInterrupt):
                 # What the rest of the run would have shown is not known.
                 self._checks = [each for each in self._checks if not each.kinds]
-            self._methods = {}
+            self._wake(self._checks)
             self._tell("finish")
             self._deliver(wait=error is None or isinstance(error, KeyboardInterrupt))
-        self._checks, self._methods = [], {}
+        self._checks = []
+        self._wake([])
         self._run.forget_weights()
+
+    def _wake(self, checks: list[Check]) -> None:
+        """These alone get hooks from now on."""
+        if checks != self._awake:
+            self._awake, self._methods = list(checks), {}
 
     def _tell(self, hook: str, *arguments: Any) -> None:
         if (methods := self._methods.get(hook)) is None:
-            having = (each for each in self._checks if hasattr(each, hook))
+            having = (each for each in self._awake if hasattr(each, hook))
             methods = self._methods[hook] = [(each, getattr(each, hook)) for each in having]
         if not self._is_replay:
             for check, method in methods:
@@ -160,7 +170,7 @@ class LoopCheck:
         except Exception as error:
             if check in self._checks:
                 self._checks.remove(check)
-                self._methods = {}
+                self._wake(self._checks)
                 self._hearing_ops = [each for each in self._hearing_ops if each is not check]
                 why = f"the check failed with {type(error).__name__}: {error}".partition("\n")[0]
                 self._run.reporter.left_out(check.kinds, why, traceback.format_exc())

@@ -13,7 +13,7 @@ from opwatch.plugin import LossGraph, Op, Place
 from opwatch_plugins.loop_check.probes import sample_of
 from opwatch_plugins.loop_check.run import Check, Run
 
-_MAX_OPS = 30_000
+_EARLY_STEPS, _MAX_OPS = 8, 30_000
 # Relative distances for float32 and for narrower dtypes. Kernels may add in another order, or be
 # picked anew now that gradients are on.
 _DIFFERS, _AGREES = (0.02, 0.06), (1e-3, 0.02)
@@ -40,7 +40,11 @@ class Recomputation(Check):
         self._block = 0
 
     def read_graph(self, graph: LossGraph, nodes: list[Any]) -> None:
-        if self._step is None and any(map(graph.is_checkpointed, nodes)):
+        if (
+            self._step is None
+            and self.run.age < _EARLY_STEPS
+            and any(map(graph.is_checkpointed, nodes))
+        ):
             self._step = self.context.step
             self.run.wanting_ops.add(self)
 

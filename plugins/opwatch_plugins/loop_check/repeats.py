@@ -53,6 +53,9 @@ class Repeats(Check):
         self._source: str | None = None
         self._exchange: Exchange | None = None
 
+    def is_resting(self) -> bool:
+        return self._count >= _BATCHES and not (self._exchange and self._exchange.is_waiting)
+
     def wrap_batches(self, batches: Iterator[Batch], training: bool | None) -> None:
         self._streams += 1
 

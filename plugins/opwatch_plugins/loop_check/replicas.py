@@ -55,6 +55,9 @@ class Replicas(Check):
         self._were_apart = self._reunite = False
         self._source: str | None = None
 
+    def is_resting(self) -> bool:
+        return self.context.world_size == 1
+
     def before_backward(self, graph: LossGraph) -> None:
         """The weights are now those that the forward pass has used."""
         if self.context.world_size == 1 or self._last_step == self.run.steps:

@@ -158,6 +158,9 @@ class FlatNotZeroed(Check):
         self._used_in: int | None = None  # until the loop calls `zero_grad()`
         self._kept: list[Tensor] | None = None
 
+    def is_resting(self) -> bool:
+        return self._used_in is None
+
     def after_update(self, optimizer: Optimizer) -> None:
         if self.run.looking and self.context.engine == "FSDP1":
             is_alone = len(self.context.optimizers) == 1

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from opwatch.plugin import Step, version
 from opwatch_plugins.loop_check.probes import sample_of
 from opwatch_plugins.loop_check.reporter import NAMES
-from opwatch_plugins.loop_check.run import Check, Run, is_look
+from opwatch_plugins.loop_check.run import Check, Run
 
 _NARROW = (torch.bfloat16, torch.float16)
 _STUCK, _MOSTLY_STUCK = 0.95, 0.7  # shares of a tensor's values
@@ -40,6 +40,7 @@ class _Windows:
     first_step: int | None = None
     peak_rate: float = 0.0
     last_rate: float = 0.0
+    sampled_in: int | None = None  # an optimizer with a closure comes several times a step
     is_done: bool = False
 
     def add(self, step: int, samples: dict[str, _Sample], counts: bool, if_written: bool) -> None:
@@ -71,17 +72,21 @@ class Rounding(Check):
         self._trained = weakref.WeakKeyDictionary[Optimizer, _Windows]()
         self._averages = _Windows()
 
+    def is_resting(self) -> bool:
+        return True
+
+    def _is_due(self) -> bool:
+        """A window of a single update would be too short to tell."""
+        return self.run.looking and self.run.age not in (1, 2, 3)
+
     def before_update(self, step: Step) -> None:
-        if (optimizer := step.optimizer) is None:
-            return
-        count = self.run.updates_of(optimizer)
-        # Windows of a single update would be too short to tell.
-        if count in (1, 2, 3) or not is_look(count) or (self.run.steps > 256 and not count):
+        if (optimizer := step.optimizer) is None or not self._is_due():
             return
         windows = self._trained.setdefault(optimizer, _Windows())
         groups = [g for g in optimizer.param_groups if isinstance(g.get("lr"), int | float)]
-        if windows.is_done or not groups:
+        if windows.is_done or windows.sampled_in == self.run.steps or not groups:
             return
+        windows.sampled_in = self.run.steps
         rate = max(group["lr"] for group in groups)
         planned = _planned(groups)
         counts = 0 < rate <= windows.last_rate and rate >= max(windows.peak_rate, planned) / 2
@@ -136,8 +141,7 @@ class Rounding(Check):
 
     def on_step_end(self, step: Step) -> None:
         """An average of the weights is a copy that the loop itself writes."""
-        count = self.run.steps
-        if not is_look(count) or count in (1, 2, 3) or self._averages.is_done:
+        if not self._is_due() or self._averages.is_done:
             return
         weights = self.run.weights
         copies = {

@@ -84,6 +84,8 @@ class Run:
         self.context, self.reporter = context, reporter
         #: The steps that have ended, and the updates that were applied, under this monitor.
         self.steps = self.updates = 0
+        #: The steps since the looks began, or began anew.
+        self.age = 0
         #: Whether the step in progress is one of the few that get a close look.
         self.looking = True
         #: The names of parameters that were frozen at some time.
@@ -97,7 +99,7 @@ class Run:
         self.wanting_ops: set[Check] = set()
         self._updates_of = weakref.WeakKeyDictionary[Optimizer, int]()
         self._weights: Weights | None = None
-        self._age = self._restarts = 0
+        self._restarts = 0
         self._trained: object = None
 
     @property
@@ -131,11 +133,11 @@ class Run:
                 [(id(each), len(each.param_groups)) for each in self.context.optimizers],
             )
             if self.steps and trained != self._trained:
-                self._age, self._restarts = -1, self._restarts + 1
+                self.age, self._restarts = -1, self._restarts + 1
             self._trained = trained
         self.steps += 1
-        self._age += 1
-        self.looking, self._weights = is_look(self._age), None
+        self.age += 1
+        self.looking, self._weights = is_look(self.age), None
 
 
 class Check:
@@ -149,6 +151,10 @@ class Check:
 
     def __init__(self, run: Run) -> None:
         self.run, self.context, self.report = run, run.context, run.reporter.report
+
+    def is_resting(self) -> bool:
+        """Whether it can do without its hooks until the next look."""
+        return False
 
     def read_later(self, tensors: Iterable[Tensor], arrival: Arrival) -> None:
         """`arrival` gets the tensors' present values, as vectors, once they are on the host."""

@@ -22,6 +22,9 @@ class Table(Check):
         self._logged = self.context.rank > 0
         self._rows: list[dict[str, Any]] = []
 
+    def is_resting(self) -> bool:
+        return self._logged
+
     def before_update(self, step: Step) -> None:
         """Now, since the model may be gone when the monitor leaves."""
         is_due = self.run.steps in (0, _STEPS - 1) and not (self._rows and step.updates_in_backward)
