@@ -40,7 +40,7 @@ LAYERS = [
     "tensors files engines",
     "gpu discovery batches",
     "scan bus distributed",
-    "events",
+    "events losses",
     "steps taps",
     "recovery bundle analysis",
     "hookspec",

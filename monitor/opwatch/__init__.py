@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError
+from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError, SpikeError
 from opwatch.hookspec import hookimpl
 from opwatch.version import __version__ as __version__
 
@@ -19,6 +19,7 @@ __all__ = [
     "NonFiniteError",
     "OpwatchError",
     "PluginError",
+    "SpikeError",
     "hookimpl",
     "load_bundle",
     "load_run",

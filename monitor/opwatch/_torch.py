@@ -143,6 +143,38 @@ def has_own_dispatch(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
+def aten_overload(name: str) -> Any:
+    """By a name like `mean` or `mean.dim`. None if this release of PyTorch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def listen_to_op(name: str, heard: Callable[[dict[str, Any], Any], None]) -> Callable[[], None]:
+    """Have `heard` get the arguments, by name, and the result of each call. Returns the undo.
+
+    Every call passes the key BackendSelect, just above its real kernel, and only ops that make a
+    tensor from nothing have a kernel there.
+    """
+    op = aten_overload(name)
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+
+    @not_compiled_itself
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = swap_compiler(None)
+        try:
+            with no_torch_function():
+                result = op._handle.redispatch_boxed(keys & below, *args, **kwargs)
+                heard(defaults | dict(zip(defaults, args, strict=False)) | kwargs, result)
+        finally:
+            swap_compiler(compiler)
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library._destroy
+
+
 # Function modes
 
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -273,6 +305,11 @@ def is_checkpointed(node: Any) -> bool:
             if getattr(hook, "__module__", None) == "torch.utils.checkpoint":
                 return True
     return False
+
+
+def reduced_axes(node: Any) -> tuple[int, ...]:
+    """For the node of a mean or a sum along some axes."""
+    return node._saved_dim or ()
 
 
 def in_custom_function() -> bool:
@@ -441,6 +478,24 @@ def run_once_in_order(op: Any) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def around_backend(around: Callable[[Any, Callable[[], Any]], Any]) -> tuple[Any, str, Any]:
+    """What to replace to have `around(graph, compile)` give the code for each captured graph."""
+    owner = import_module("torch._dynamo.output_graph").OutputGraph
+    original = owner.call_user_compiler
+
+    def call_user_compiler(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.export or torch.compiler.is_exporting() or self.package is not None:
+            return original(self, graph, *args, **kwargs)
+        return around(graph, lambda: original(self, graph, *args, **kwargs))
+
+    return owner, "call_user_compiler", call_user_compiler
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size as it was when it was traced, without a guard on it."""
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def forget_compiled_code() -> None:

@@ -34,6 +34,10 @@ class NonFiniteError(OpwatchError):
         self.finding = finding
 
 
+class SpikeError(OpwatchError):
+    """The loss or the gradient norm has spiked, and the config says to stop there."""
+
+
 class PluginError(OpwatchError):
     """A plugin's code raised. `__cause__` is its exception."""
 

@@ -22,7 +22,7 @@ class Finding:
     step: int
     rank: int
     phase: Literal["forward", "backward", "optimizer", "input"]
-    kind: Literal["nan", "inf"]
+    kind: Literal["nan", "inf", "spike"]
     op: str | None = None
     module: str | None = None
     source: str | None = None
@@ -78,7 +78,7 @@ class Finding:
         return "\n".join([inline(self._headline()), *lines])
 
     def _headline(self) -> str:
-        what = "NaN" if self.kind == "nan" else "Infinity"
+        what = {"nan": "NaN", "spike": "A spike"}.get(self.kind, "Infinity")
         if self.phase == "input":
             where = "came in with " + (self.tensor or "the data")
         elif self.op is None:

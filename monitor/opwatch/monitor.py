@@ -96,6 +96,7 @@ class Monitor:
             data_group,
             runtime.rerunner,
             runtime.relays,
+            settings.decide == "late",
         )
         self._changes = Listener(runtime, settings, partial(self._add, guest=True))
         runtime.before_planning = self._changes.between_steps

@@ -10,7 +10,7 @@ from typing import Any
 
 from opwatch.analysis.run import Run, load_run
 from opwatch.config import ConfigSource
-from opwatch.errors import NonFiniteError, OpwatchError
+from opwatch.errors import NonFiniteError, OpwatchError, SpikeError
 from opwatch.integrations._lending import lent_to_trainers
 from opwatch.monitor import Monitor
 
@@ -61,5 +61,5 @@ def _after_cell(monitor: Monitor, result: Any) -> None:
                 runtime.catch_up()
             else:
                 runtime.fail(result.error_in_exec)
-        except NonFiniteError:
+        except (NonFiniteError, SpikeError):
             pass  # it is logged and shown, and the cell has no more training to stop

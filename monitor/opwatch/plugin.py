@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opwatch.batches.samples import Sample as Sample
     from opwatch.bundle.writer import OpCall as OpCall
     from opwatch.bundle.writer import save_bundle as save_bundle
+    from opwatch.bus.listener import OpListener as OpListener
     from opwatch.bus.op import Op as Op
     from opwatch.bus.op import Place as Place
     from opwatch.events.models import WarningEvent as WarningEvent
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from opwatch.gpu.structs import cuda_struct as cuda_struct
     from opwatch.hosting.context import Context as Context
     from opwatch.hosting.relay import Relay as Relay
+    from opwatch.losses.baseline import Baseline as Baseline
+    from opwatch.losses.samples import SampleLosses as SampleLosses
     from opwatch.recovery.trial import ModelCall as ModelCall
     from opwatch.scan.alarm import Alarm as Alarm
     from opwatch.scan.norms import GradientNorms as GradientNorms
@@ -54,6 +57,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Alarm": "scan.alarm",
+    "Baseline": "losses.baseline",
     "Batch": "batches.batch",
     "CheckpointLog": "taps.checkpoints",
     "Clip": "steps.clips",
@@ -67,6 +71,7 @@ _HOMES = {
     "ModelCall": "recovery.trial",
     "Op": "bus.op",
     "OpCall": "bundle.writer",
+    "OpListener": "bus.listener",
     "ParquetParts": "files.parquet_parts",
     "Pass": "steps.passes",
     "Place": "bus.op",
@@ -76,6 +81,7 @@ _HOMES = {
     "Relay": "hosting.relay",
     "Rows": "batches.rows",
     "Sample": "batches.samples",
+    "SampleLosses": "losses.samples",
     "ScanResults": "scan.scanner",
     "Scanner": "scan.scanner",
     "Schedule": "gpu.schedule",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from opwatch import _torch
@@ -32,6 +33,7 @@ from opwatch.hosting.host import Host
 from opwatch.hosting.late import LateDecisions
 from opwatch.hosting.quorum import Quorum
 from opwatch.hosting.relay import Relays
+from opwatch.losses.measuring import Measurer
 from opwatch.recovery.controls import OptimizerUpdate, UpdateControl
 from opwatch.recovery.rerun import Rerunner
 from opwatch.recovery.rollback import EARLY_STEPS, Rollback
@@ -56,6 +58,11 @@ class Forward(NamedTuple):
     recorded: RootCall | None
     #: For an evaluation, which has a pass of its own, the one to go back to.
     interrupted: Pass | None = None
+
+
+def _by_row(of_pass: Pass) -> Tensor | None:
+    losses = of_pass.sample_losses()
+    return None if losses is None else losses.by_row()
 
 
 class Runtime:
@@ -106,6 +113,7 @@ class Runtime:
             models,
             optimizers,
         )
+        self._measurer = Measurer(self.bus.suspended, self.warn_once)
         self.rerunner = Rerunner(
             self.machine,
             self.current,
@@ -117,6 +125,7 @@ class Runtime:
             self._rollback,
             self.host,
             self._new_listeners,
+            self._measurer,
         )
         self._budget = budget
         self._measured = self._summary.measured()  # of the last step, until its event is logged
@@ -207,6 +216,7 @@ class Runtime:
         self.events.muted.clear()
         self._decisions.forget()
         self._taps.close()
+        self._measurer.switch(False)
         self.tape.stop()
         self.bus.configure((), module_values=False)
 
@@ -332,12 +342,14 @@ class Runtime:
         if self.host.plan.records:
             self.tape.backward(loss.arguments, loss.roots)
         current.take_loss(loss)
+        current.measure(self._measurer, loss.roots)
         if current.loss is not None:
             self._taps.on_loss(current.unscaled_loss)
         if self.host.plan.hooks["before_backward"]:
             self.host.call("before_backward", LossGraph(loss.roots))
 
     def backward_ended(self) -> None:
+        self._taps.on_loss(partial(_by_row, self.machine.current), "samples")
         self.machine.send(LoopEvent.BACKWARD_ENDED)
         self.tape.after_backward(self._record.passes[-1])
 
@@ -433,6 +445,7 @@ class Runtime:
             self.feed.step_over(record.batches)
             self.driver.step_over(record)
             self.bus.locator.next_step()
+            self._measurer.step_over()
             self._rollback.forget()
             self._summary.end()
             del self._view, self._retention  # they would keep a discarded model alive
@@ -472,6 +485,7 @@ class Runtime:
         plan, index = self.host.replan(), self.machine.index
         self.tape.next_step(plan.rewinds and plan.kept_bytes > 0, self.machine.steps_ended)
         self._listening = plan.wanting_ops(index)
+        self._measurer.switch(plan.sample_losses)
         self._taps.plan(index, plan.watches, plan.transforms)
         listeners = [*self._listening, *self._taps.listeners]
         self.bus.configure(listeners, self._taps.need_eager, self._taps.need_probes)

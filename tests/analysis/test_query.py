@@ -85,7 +85,7 @@ def test_a_view_without_data_is_empty_and_has_its_columns(run):
             empty, full = getattr(bare, view), getattr(run, view)
             assert {"step", "rank"} <= {*empty.columns} <= {*full.columns}
             assert len(empty.fetchall()) == (view == "events")
-            assert full.fetchall() or view == "problems"
+            assert full.fetchall() or view in ("problems", "samples")
         for query in RECIPES.values():
             assert bare.sql(query).fetchall() == []
 

@@ -16,7 +16,17 @@ CORES_OWN = {
     "Kernel": {"bound"},
     "Batch": {"origin", "row_bounds"},
     "Clip": {"counted", "site"},
-    "Pass": {"clips", "loss_is_read", "recording", "release", "take_loss", "work_on"},
+    "Pass": {
+        "clips",
+        "leave_out",
+        "measure",
+        "loss_is_read",
+        "recording",
+        "release",
+        "take_loss",
+        "work_on",
+    },
+    "SampleLosses": {"by_row"},
     "Tally": {"from_slot"},
     "Schema": {
         *("call", "leading_reads", "name", "opaque", "outputs", "reads", "stand_in", "view"),

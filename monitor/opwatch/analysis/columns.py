@@ -100,6 +100,14 @@ SAMPLE = {
     "id": "VARCHAR",
     "content": "VARCHAR",
 }
+SAMPLE_LOSS = {
+    "id": "VARCHAR",
+    **dict.fromkeys(("dataset_index", "row"), "BIGINT"),
+    "loss": "DOUBLE",
+    "count": "BIGINT",
+    "batch": "INTEGER",
+    **dict.fromkeys(("start", "stop"), "BIGINT"),
+}
 PARAM = {
     "name": "VARCHAR",
     "dtype": "VARCHAR",

@@ -29,6 +29,7 @@ _IN_PARTS = {
     "stats": (parts.STATS, columns.STATS),
     "fields": (parts.FIELDS, columns.SAMPLE),
     "params": (parts.PARAMS, columns.PARAM),
+    "samples": (parts.SAMPLES, columns.SAMPLE_LOSS),
 }
 # The views that keep every attempt, with their events. `rank_` is the rank that one is about.
 _REPORTED = (("findings", "nonfinite", columns.FINDING), ("problems", "problem", columns.PROBLEM))

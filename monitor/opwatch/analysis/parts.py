@@ -20,6 +20,7 @@ from opwatch.errors import OpwatchError
 from opwatch.files.parquet_parts import DAMAGE, open_part
 
 STATS, FIELDS, PARAMS = "*/stats-*.parquet", "*/fields-*.parquet", "*/_params/params-*.parquet"
+SAMPLES = "*/samples-*.parquet"
 TEXT_DUMPS = "*/part-[0-9]*-[0-9]*"
 PART_VERSION = 1
 _OURS = ["schema_version", "attempt", "step", "rank"]

@@ -16,7 +16,10 @@ from opwatch.analysis import events_view
 from opwatch.analysis.database import Database
 from opwatch.analysis.folder import Folder
 
-VIEWS = ("events", "steps", "findings", "problems", "stats", "quant", "balance", "fields", "params")
+VIEWS = (
+    *("events", "steps", "findings", "problems", "samples"),
+    *("stats", "quant", "balance", "fields", "params"),
+)
 
 
 class Run:
@@ -27,6 +30,7 @@ class Run:
     steps: DuckDBPyRelation
     findings: DuckDBPyRelation
     problems: DuckDBPyRelation
+    samples: DuckDBPyRelation
     stats: DuckDBPyRelation
     quant: DuckDBPyRelation
     balance: DuckDBPyRelation

@@ -62,6 +62,22 @@ class Evidence:
         fields = {} if batch is None else batch.fields
         return {key: _held(each, True) for key, each in fields.items() if is_plain(each)}
 
+    def copied(
+        self, batch: Batch | None, copy: Callable[[Tensor], Tensor], calls: bool
+    ) -> Evidence:
+        """With a shrunk `copy` of each field, and with `calls` of each input too."""
+        made: dict[int, Tensor] = {}
+
+        def once(tensor: Tensor) -> Tensor:
+            if id(tensor) not in made:
+                made[id(tensor)] = copy(shrunk(tensor))
+            return made[id(tensor)]
+
+        other = Evidence()
+        other._fields = _mapped(self.fields(batch), once)
+        other.calls = [replace(c, inputs=_mapped(c.inputs, once)) for c in self.calls if calls]
+        return other
+
     def shrink(self, batch: Batch | None) -> None:
         if self._fields is None:
             self._fields = _mapped(self.fields(batch), shrunk)
@@ -71,7 +87,9 @@ class Evidence:
 class Arrangement:
     """Reads the evidence, which waits for the GPU."""
 
-    def __init__(self, evidence: Evidence, batch: Batch | None, size: int) -> None:
+    def __init__(
+        self, evidence: Evidence, batch: Batch | None, size: int, probes: bool = True
+    ) -> None:
         self._calls = [replace(c, inputs=_mapped(c.inputs, on_host)) for c in evidence.calls]
         fields = _mapped(evidence.fields(batch), on_host)
         self._sequence_first = any(call.has_sequence_first_layer for call in self._calls)
@@ -79,10 +97,31 @@ class Arrangement:
         own = next((c for c in reversed(self._calls) if c.first.shape[0] == size), None)
         if own is not None and not self._has_batch:
             fields = own.inputs
-        self._rows = BatchRows(batch, fields, size)
+        self._rows = BatchRows(batch, fields, size, probes)
 
     def all(self) -> list[Sample]:
         return [] if self._is_in_doubt else self._rows.all()
+
+    @property
+    def rows(self) -> BatchRows:
+        return self._rows
+
+    def reading_of(self, shape: tuple[int, ...]) -> tuple[Placement, Axes] | None:
+        """Where a tensor of the training has the batch's rows, if all the evidence agrees."""
+        size = self._rows.size
+        if not size or self._is_in_doubt or self._casts_doubt(shape):
+            return None
+        readings = self._readings(shape, True, ())
+        if not readings and shape == (size,):
+            # A loss over pairs, such as DPO's, gives the model each sample several times.
+            inputs = [list(each.rows) for builds_graph, each in self._placements if builds_graph]
+            if inputs and all(rows == list(range(size)) * (len(rows) // size) for rows in inputs):
+                return Placement(0, range(size)), Axes(Fit.ROWS, shape, 0)
+        if len({(tuple(given.rows), axes.rows) for given, axes in readings}) != 1:
+            return None
+        return max(
+            readings, key=lambda each: (each[0].offset is not None, each[1].tokens is not None)
+        )
 
     def samples_at(
         self,

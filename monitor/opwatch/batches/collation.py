@@ -44,13 +44,13 @@ def keeps_order(collate: Callable[..., Any]) -> bool:
     return collate is default_collate or type(collate).__module__.startswith("torch_geometric.")
 
 
-def collation_of(draw: Draw, fields: Leaves) -> Collation | None:
-    """`fields` are on the host. It may start a loader's worker, so it is no work for each step."""
+def collation_of(draw: Draw, fields: Leaves, probes: bool = True) -> Collation | None:
+    """`fields` are on the host. If it `probes`, it may start a loader's worker, which is slow."""
     count = len(draw.indices)
     if not draw.loader.collates or keeps_order(draw.loader.collate):
         return Collation(range(count))
     found = None if draw.samples is None else _locate(fields, list(map(_leaves, draw.samples)))
-    if found is not None and found.is_complete:
+    if not probes or (found is not None and found.is_complete):
         return found
     return _probe_in_worker(draw, fields) or found
 

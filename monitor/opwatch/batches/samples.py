@@ -51,7 +51,9 @@ class Held(NamedTuple):
 class BatchRows:
     """Says which sample each row is. Making one reads the batch's values, so it may take time."""
 
-    def __init__(self, batch: Batch | None, fields: Mapping[str, Held], size: int) -> None:
+    def __init__(
+        self, batch: Batch | None, fields: Mapping[str, Held], size: int, probes: bool = True
+    ) -> None:
         """`fields` are on the host, and `size` is taken for the rows unless there is evidence."""
         self.fields, self.origin = fields, Provenance() if batch is None else batch.origin
         tensors = {key: each.values for key, each in fields.items() if each.values is not None}
@@ -61,7 +63,7 @@ class BatchRows:
         self._draw = draw = self.origin.draw(list(tensors.values()))
         self._collation: Collation | None = None
         if draw is not None:
-            self._collation = collation_of(draw, tensors)
+            self._collation = collation_of(draw, tensors, probes)
         #: The fields whose rows are not one for each sample, and where the samples divide them.
         self.ragged: Mapping[str, Sequence[int]] = {} if batch is None else batch.row_bounds
         #: Where the samples divide the one row that holds them all.
@@ -129,12 +131,27 @@ class BatchRows:
             place = min(places)
             start = cuts[place]
             span = span or (start, cuts[place + 1])
-        sample = self._name(row, place)._replace(text=self._text(row, span), share=share)
+        sample = self._name(row, place)._replace(text=self.text(row, span), share=share)
         if span is None:
             return sample
         width = max(each.shape[1] for each in self.fields.values() if len(each.shape) > 1)
         part = share * (span[1] - span[0]) / width
         return sample._replace(span=(span[0] - start, span[1] - start), share=part)
+
+    def documents(self, row: int) -> list[tuple[Sample, int | None, int | None]]:
+        """What `row` holds, without texts. A packed document comes with its tokens in the row."""
+        bounds, cuts = self._document_bounds(row), self._cuts
+        if cuts is not None:
+            bounds = sorted({*cuts, *(each for each in bounds if each < cuts[-1])})
+        elif len(bounds) <= 2:
+            return [(self._name(row, self._place(row)), None, None)]
+        found: list[tuple[Sample, int | None, int | None]] = []
+        for start, stop in pairwise(bounds):
+            place = self._place(row) if cuts is None else bisect_right(cuts, start) - 1
+            first = 0 if cuts is None or place is None else cuts[place]
+            sample = self._name(row, place)._replace(span=(start - first, stop - first))
+            found.append((sample, start, stop))
+        return found
 
     def _places(self) -> range:
         return range(0 if self._draw is None else len(self._draw.indices))
@@ -189,7 +206,8 @@ class BatchRows:
         own = ends[row] if ends.dim() == 2 and len(ends) == self.size else ends - row * width
         return sorted({0, *(end for end in own.flatten().tolist() if 0 < end <= width)})
 
-    def _text(self, row: int, span: tuple[int, int] | None) -> str | None:
+    def text(self, row: int, span: tuple[int, int] | None) -> str | None:
+        """The start of the row's tokens, or of a `span` of them, decoded."""
         if self.origin.prompts[row:]:
             return next(reversed(self.origin.prompts[row]), None)
         tokens, mask = self._tokens("input_ids", row), self._tokens("attention_mask", row)

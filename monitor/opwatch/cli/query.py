@@ -19,7 +19,8 @@ def query(
 ) -> None:
     """Run SQL over a run's logs.
 
-    The views are events, steps, findings, problems, stats, quant, balance, fields and params.
+    The views are events, steps, findings, problems, samples, stats, quant, balance, fields
+    and params.
     `DESCRIBE stats` lists a view's columns.
     """
     from opwatch.analysis import output

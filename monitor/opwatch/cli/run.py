@@ -62,7 +62,7 @@ def run(
             script.execute()
             if monitor.state_dict()["step"] == 0 and not raised:
                 say(_NO_STEP)
-    except opwatch.NonFiniteError as error:
+    except (opwatch.NonFiniteError, opwatch.SpikeError) as error:
         raised.append(error)
     except SystemExit as request:  # a framework such as Hydra has reported some error itself
         if not (raised or _follows_finding(request)):
@@ -122,7 +122,7 @@ def narrow_visible(visible: str | None, selected: Sequence[int]) -> str:
 
 
 def _note_raised(raised: list[object], event: Event) -> None:
-    if event.name == "nonfinite" and event.fields.get("action") == "raise":
+    if event.name in ("nonfinite", "problem") and event.fields.get("action") == "raise":
         raised.append(event)
 
 
@@ -133,4 +133,4 @@ def _follows_finding(error: BaseException) -> bool:
     while cause is not None and cause not in seen:
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return any(isinstance(each, opwatch.NonFiniteError) for each in seen)
+    return any(isinstance(each, opwatch.NonFiniteError | opwatch.SpikeError) for each in seen)

@@ -327,6 +327,16 @@ PATCHES = (
         "Records the loop's own calls outside its models, for a rerun.",
         when="if a plugin may rerun",
     ),
+    Patch(
+        "aten.mean, aten.sum, aten.*_loss",
+        "A kernel in the dispatcher keeps what a loss is reduced from.",
+        when="if a plugin wants samples' losses",
+    ),
+    Patch(
+        "OutputGraph.call_user_compiler",
+        "Has each compiled graph also return that.",
+        when="if a plugin wants samples' losses",
+    ),
     Patch("TorchDispatchMode", "Sees ops.", when="while a plugin wants ops"),
     Patch(
         "gc.set_threshold", "Holds collections back within a pass.", when="while a plugin wants ops"

@@ -227,6 +227,12 @@ class CompiledRunsEagerly(WarningEvent):
     event: Literal["compiled_runs_eagerly"]
 
 
+class SampleLossesStopped(WarningEvent):
+    """Measuring [each sample's loss](spike_check.md#each-samples-loss) has failed for good."""
+
+    event: Literal["sample_losses_stopped"]
+
+
 class RequestIgnored(WarningEvent):
     """A plugin asked to skip a step whose update had been applied."""
 

@@ -54,6 +54,7 @@ class Resources:
     data_group: Any
     rerunner: Rerunner
     relays: Relays
+    decides_late: bool
 
 
 class Context:
@@ -104,6 +105,11 @@ class Context:
     def data_group(self) -> Any:
         """The data-parallel ranks that the monitor was given. None means all ranks."""
         return self._run.data_group
+
+    @property
+    def decides_late(self) -> bool:
+        """Whether the config says `decide: late`."""
+        return self._run.decides_late
 
     @property
     def layout(self) -> Layout:
@@ -291,6 +297,10 @@ class Context:
     def want_inputs(self, wanted: bool) -> None:
         """Say whether it needs the [inputs](plugins.md#memory) of a step's earlier passes."""
         self._request(inputs=wanted)
+
+    def want_sample_losses(self) -> None:
+        """Have each pass measure what its `sample_losses()` gives."""
+        self._request(sample_losses=True)
 
     def _request(self, **changes: Any) -> None:
         self._host.request(self._guard, lambda old: replace(old, **changes))

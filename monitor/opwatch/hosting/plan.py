@@ -12,6 +12,7 @@ from opwatch.hosting.guard import Guard
 from opwatch.hosting.registry import HOOKS
 from opwatch.steps.retention import MAX_KEPT_BYTES
 from opwatch.taps.selected import Tap
+from opwatch.taps.selector import SAMPLE_LOSSES
 
 Function = Callable[..., Any]
 When = Callable[[int], bool]
@@ -28,6 +29,7 @@ class Requests:
     rewinds: bool = True
     rollback: bool = True
     inputs: bool | None = None
+    sample_losses: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Plan:
     #: What a step's earlier passes may keep alive, and whether their batches count towards it.
     kept_bytes: int
     releases_batches: bool
+    #: Some plugin wants each sample's loss.
+    sample_losses: bool
 
     @classmethod
     def of(cls, plugins: Iterable[Hosted]) -> Plan:
@@ -79,10 +83,15 @@ class Plan:
             rolled_back=frozenset(each.guard.key for each in enabled if each.requests.rollback),
             kept_bytes=MAX_KEPT_BYTES if keeps else 0,
             releases_batches=all(each.inputs is not None for each in requests),
+            sample_losses=any(map(_wants_sample_losses, requests)),
         )
 
     def wanting_ops(self, step: int) -> list[Listener]:
         return [each for each in self.listeners if each.when is None or each.when(step)]
+
+
+def _wants_sample_losses(requests: Requests) -> bool:
+    return requests.sample_losses or any(tap.selector == SAMPLE_LOSSES for tap in requests.watches)
 
 
 def _having(hook: str, plugins: list[Hosted]) -> list[Hosted]:

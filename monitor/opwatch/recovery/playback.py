@@ -67,7 +67,9 @@ class Playback:
         self._release(entry)
         return result
 
-    def backward(self, entry: BackwardCall, from_zero: bool) -> list[Tensor] | None:
+    def backward(
+        self, entry: BackwardCall, from_zero: bool, prepare: Callable[[list[Tensor]], None]
+    ) -> list[Tensor] | None:
         """The scalar losses, or None if the loss could not be computed again."""
         tensors = self._arguments(entry)
         losses = [self._tensor(source) for source in entry.losses]
@@ -78,6 +80,7 @@ class Playback:
         listed = [roots] if isinstance(roots, Tensor) else list(roots)
         if not all(isinstance(root, Tensor) and root.requires_grad for root in listed):
             return None
+        prepare(listed)
         if from_zero:
             torch.autograd.backward(listed, [torch.zeros_like(each) for each in listed], True)
         else:

@@ -16,6 +16,7 @@ from opwatch.discovery.optimizers import Optimizers, parameters_of
 from opwatch.distributed.groups import is_distributed
 from opwatch.engines.engine import Engine
 from opwatch.gpu.budget import Budget
+from opwatch.losses.measuring import Measurer
 from opwatch.recovery import aside
 from opwatch.recovery.playback import Playback
 from opwatch.recovery.rollback import PluginStates, Rollback
@@ -24,7 +25,7 @@ from opwatch.steps.machine import Outcome
 from opwatch.steps.passes import Pass
 from opwatch.steps.recording import BackwardCall, Entry, RootCall
 from opwatch.steps.retention import MAX_KEPT_BYTES
-from opwatch.steps.step import Rerun, StepMachine, StepRecord, forwards_of
+from opwatch.steps.step import Rerun, StepMachine, StepRecord, Without, forwards_of
 from opwatch.steps.tape import Tape
 from opwatch.taps.taps import Taps
 from opwatch.tensors.frames import tensors_near
@@ -48,11 +49,12 @@ class Rerunner:
         rollback: Rollback,
         plugins: PluginStates,
         new_listeners: Callable[[], Sequence[Listener]],
+        measurer: Measurer,
     ) -> None:
         #: While it is set, nothing that happens is the loop's.
         self.running = False
         self._machine, self._current, self._bus = machine, current, bus
-        self._taps, self._tape = taps, tape
+        self._taps, self._tape, self._measurer = taps, tape, measurer
         self._models, self._optimizers, self._budget = bus.calls.models, optimizers, budget
         self._rollback, self._plugins, self._new_listeners = rollback, plugins, new_listeners
 
@@ -95,9 +97,13 @@ class Rerunner:
         gathers = any(engine.gathers_weights for engine in self._models.engines)
         return sharded or gathers or (syncs and is_distributed())
 
-    def run(self, record: StepRecord, zero_gradient: bool) -> AbstractContextManager[Rerun]:
+    def run(
+        self, record: StepRecord, zero_gradient: bool, without: Without | None
+    ) -> AbstractContextManager[Rerun]:
         """Passes from before an applied update only make what later ones may have used."""
         passes, live = self._passes(record), _live(record)
+        if without is not None:
+            passes = [each for each in passes if each.number <= record.passes[-1].number]
         applied = record.passes[record.passes_applied - 1].number if record.passes_applied else -1
         updated = [p for each in record.updated for p in parameters_of(each)]
 
@@ -110,7 +116,7 @@ class Rerunner:
             playback.stale = ()
             for each in (each for each in passes if each.number > applied):
                 if not (zero_gradient and each is passes[-1] and each not in live):
-                    self._play(playback, each, rerun, each in live, zero_gradient)
+                    self._play(playback, each, rerun, each in live, zero_gradient, without)
             rerun.complete &= not playback.was_cut
 
         lost = sum(each.recording.released for each in live)
@@ -192,7 +198,13 @@ class Rerunner:
         rerun: Rerun,
         backward: bool,
         from_zero: bool = False,
+        without: Without | None = None,
     ) -> None:
+        def leave_out(roots: list[Tensor]) -> None:
+            if samples := (without or {}).get(of_pass):
+                with self._bus.suspended():
+                    rerun.left_out &= of_pass.leave_out(self._measurer, samples, roots)
+
         outputs: list[Tensor] = []
         playback.is_after_backward = not of_pass.recording.calls and not backward
         with self._as_at_its_start(of_pass):
@@ -204,7 +216,7 @@ class Rerunner:
                 elif backward:
                     # A loss made of scaled gradients, such as a penalty, overflows with the scale.
                     is_scaled = from_zero and of_pass.loss_follows_scale
-                    losses = None if is_scaled else playback.backward(entry, from_zero)
+                    losses = None if is_scaled else playback.backward(entry, from_zero, leave_out)
                     if losses is None:
                         rerun.complete, losses = False, [t.detach() for t in outputs if not t.dim()]
                         torch.autograd.backward(outputs, list(map(torch.zeros_like, outputs)))

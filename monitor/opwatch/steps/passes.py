@@ -14,6 +14,8 @@ from opwatch.batches.batch import Batch
 from opwatch.batches.samples import Sample
 from opwatch.bus.calls import Arguments
 from opwatch.gpu.readout import Readout
+from opwatch.losses.measuring import Measurement, Measurer
+from opwatch.losses.samples import SampleLosses
 from opwatch.steps.clips import Clip
 from opwatch.steps.recording import Recording
 from opwatch.tensors.tree import tensors_in
@@ -67,6 +69,7 @@ class Pass:
         self.recording = Recording()
         self._loss_is_scaled = False
         self._readout: Readout | None = None
+        self._measurement: Measurement | None = None
         self._evidence = Evidence()
         self._arrangement: Arrangement | None = None
         self._sized_by: int | None = None  # the call that gave `size`, if no batch did
@@ -132,6 +135,21 @@ class Pass:
         shapes = list(map(tuple, related))
         return self._arranged().samples_at(tuple(shape), elements, field, trains, shapes)
 
+    def sample_losses(self, exact: bool = False) -> SampleLosses | None:
+        """After its backward, if a plugin wants them and the loss shows them.
+
+        It waits for the forward pass, unless `losses_arrived`. With `exact` the names come as from
+        `samples()`, which waits for all queued work, and the samples have their texts.
+        """
+        if self._measurement is None:
+            return None
+        return self._measurement.read(exact, self.size or 0, self._arranged)
+
+    @property
+    def losses_arrived(self) -> bool:
+        """Whether `loss_value()` and `sample_losses()` would not wait for the GPU."""
+        return self.loss_is_read and (self._measurement is None or self._measurement.ready())
+
     def _arranged(self) -> Arrangement:
         if self._arrangement is None:
             self._arrangement = Arrangement(self._evidence, self.batch, self.size or 0)
@@ -170,6 +188,14 @@ class Pass:
             sums = [part.reshape(()).clone() if part.numel() == 1 else part.sum() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
             self._readout = Readout.of(self.unscaled_loss())
+
+    def measure(self, measurer: Measurer, roots: Sequence[Tensor]) -> None:
+        self._measurement = measurer.measure(roots, self._evidence, self.batch)
+
+    def leave_out(
+        self, measurer: Measurer, samples: Sequence[Sample], roots: Sequence[Tensor]
+    ) -> bool:
+        return measurer.leave_out(roots, self._arranged(), samples)
 
     @property
     def loss_is_read(self) -> bool:

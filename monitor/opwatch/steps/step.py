@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch.batches.batch import Batch
+from opwatch.batches.samples import Sample
 from opwatch.batches.stream import FetchedBatch
 from opwatch.scan.norms import GradientNorms
 from opwatch.steps.checks import Decide, Flag
@@ -21,6 +22,7 @@ from opwatch.steps.passes import Pass
 
 StepRecord = Record[FetchedBatch, Pass]
 StepMachine = Machine[FetchedBatch, Pass]
+Without = Mapping[Pass, Sequence[Sample]]
 
 _NOT_APPLIED = (Outcome.OVERFLOWED, Outcome.DROPPED, Outcome.SKIPPED, Outcome.RAISED)
 
@@ -42,6 +44,8 @@ class Rerun:
     suspects: list[Tensor] = field(default_factory=list)
     #: In words, the passes that were left out because their inputs were not kept, or None.
     lacked: str | None = None
+    #: Whether the samples that it was to go `without` could be taken out of their losses.
+    left_out: bool = True
 
 
 class Arbiter(Protocol):
@@ -75,7 +79,9 @@ class Reruns(Protocol):
 
     def why_inexact(self, record: StepRecord) -> list[str]: ...
 
-    def run(self, record: StepRecord, zero_gradient: bool) -> AbstractContextManager[Rerun]: ...
+    def run(
+        self, record: StepRecord, zero_gradient: bool, without: Without | None
+    ) -> AbstractContextManager[Rerun]: ...
 
 
 class Step:
@@ -238,14 +244,19 @@ class Step:
         """Why running the step again may not give the same numbers."""
         return self._reruns.why_inexact(self._record)
 
-    def rerun(self, zero_gradient: bool = False) -> AbstractContextManager[Rerun]:
+    def rerun(
+        self, zero_gradient: bool = False, *, without: Without | None = None
+    ) -> AbstractContextManager[Rerun]:
         """Run the step's recorded calls again, eagerly and unseen by the loop.
 
         Plugins that want ops now get them. After the `with` block, gradients, buffers, random
         generators and the attributes of modules and parameters are as the loop left them. With
         `zero_gradient`, backward starts from zero.
+
+        `without` maps passes to some of their samples, which then give no gradient. With it, even
+        if it is empty, the rerun ends with the last backward, so the gradients are not clipped.
         """
-        return self._reruns.run(self._record, zero_gradient)
+        return self._reruns.run(self._record, zero_gradient, without)
 
 
 def forwards_of(record: StepRecord, machine: StepMachine) -> list[Pass]:

@@ -42,7 +42,10 @@ class Selector:
             raise ValueError("the selector `loss` takes nothing after it")
         if kind != "loss" and not glob:
             raise ValueError(f'{text!r} names nothing; "{kind}:*" is everything')
-        if marked and (not pick or kind not in _STRUCTURED):
+        if kind == "loss" and marked:
+            if pick != "samples":
+                raise ValueError("`#` picks only `loss#samples` from the loss")
+        elif marked and (not pick or kind not in _STRUCTURED):
             raise ValueError(f"`#` picks from a {', '.join(_STRUCTURED)} value, like #0 or #logits")
         return cls(kind, glob, pick or None)
 
@@ -52,7 +55,7 @@ class Selector:
 
     def __str__(self) -> str:
         pick = "" if self.pick is None else f"#{self.pick}"
-        return self.kind if self.kind == "loss" else f"{self.kind}:{self.glob}{pick}"
+        return self.kind + pick if self.kind == "loss" else f"{self.kind}:{self.glob}{pick}"
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
@@ -61,6 +64,9 @@ class Selector:
             json_schema_input_schema=core_schema.str_schema(),
             serialization=core_schema.to_string_ser_schema(when_used="always"),
         )
+
+
+SAMPLE_LOSSES = Selector("loss", pick="samples")
 
 
 @lru_cache(maxsize=1 << 17)

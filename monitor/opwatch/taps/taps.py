@@ -163,11 +163,13 @@ class Taps:
         if taps := self._watching["batch"]:
             watches.show_named(taps, batch.fields, self._number, {})
 
-    def on_loss(self, loss: Callable[[], Tensor]) -> None:
-        if taps := self._watching["loss"]:
-            call, value = self._number("loss"), loss()
+    def on_loss(self, loss: Callable[[], Tensor | None], pick: str | None = None) -> None:
+        taps = [tap for tap in self._watching["loss"] if tap.selector.pick == pick]
+        if taps and (value := loss()) is not None:
+            name = str(taps[0].selector)
+            call = self._number(name)
             for tap in taps:
-                watches.show(tap, "loss", value, call)
+                watches.show(tap, name, value, call)
 
     @property
     def watch_gradients(self) -> bool:

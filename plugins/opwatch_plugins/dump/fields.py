@@ -123,7 +123,7 @@ class Fields:
         self._gaps.add(key[1], problem, for_good=True)
 
     def _capture(self, key: Key, selected: Selected, batch: Batch, group: _Group | None) -> None:
-        if selected.kind in _NO_SAMPLES:
+        if selected.kind in _NO_SAMPLES and selected.name != "loss#samples":
             raise _Misfit("it has no row for each sample (parameters go under `params`)")
         try:
             parts = split(selected.value, batch)

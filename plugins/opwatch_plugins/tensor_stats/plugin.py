@@ -156,7 +156,7 @@ class TensorStats:
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
         """How the run began. A resumed run would otherwise take its converged state for that."""
-        first = {name: [*trend.first] for name, trend in self._trends.items()}
+        first = {name: [*trend.baseline.first] for name, trend in self._trends.items()}
         return {"version": STATE_VERSION, "first": first}
 
     @hookimpl
@@ -167,7 +167,7 @@ class TensorStats:
                 f"and this opwatch reads version {STATE_VERSION}"
             )
         for name, first in state["first"].items():
-            self._trends[name].first = [*first]
+            self._trends[name].baseline.first = [*first]
 
     def _end_training(self, finished: bool, applied: bool) -> None:
         step, self._step = self._step, None

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
-from itertools import pairwise
-from statistics import fmean, median
+from statistics import median
 
-FIRST = 5  # readings that stand for the start of the run
+from opwatch.plugin import Baseline
 
 
 @dataclass(frozen=True)
@@ -21,79 +19,50 @@ class Symptom:
 
 
 class Trend:
-    def __init__(self, memory: int) -> None:
-        self.first: list[float] = []
-        self._recent: deque[float] = deque(maxlen=memory)
+    """Tells of a spike when it begins."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        self.baseline = baseline
+        self._spiking = False
+
+    def _begins_spike(self, value: float) -> bool:
+        was_spiking, self._spiking = self._spiking, value > self.baseline.limit()
+        self.baseline.add(value, self._spiking)
+        return self._spiking and not was_spiking
 
 
 class LossTrend(Trend):
-    """A spike stands out from the noise, from earlier jumps, and on the scale of the whole run."""
-
     def __init__(self) -> None:
-        super().__init__(memory=20)
-        self._rises: deque[float] = deque(maxlen=200)
-        self._spiking = False
+        super().__init__(Baseline())
+        self._last = math.inf
 
     @property
     def converged(self) -> bool:
         """The loss has fallen so far that tiny gradients are to be expected."""
-        if not (self.first and self._recent):
-            return False
-        return self._recent[-1] < 0.1 * abs(median(self.first))
+        first = self.baseline.first
+        return bool(first) and self._last < 0.1 * abs(median(first))
 
     def see(self, loss: float) -> Symptom | None:
         if not math.isfinite(loss):  # nan_check's business
             return None
-        symptom, was_spiking, self._spiking = None, self._spiking, False
-        if len(self.first) < FIRST:
-            self.first.append(loss)
-        if self._recent:
-            usual = median(self._recent)
-            rise = loss - usual
-            if len(self._recent) >= FIRST and rise > self._limit(usual):
-                self._spiking = True
-                rise /= 4  # so that another spike of this size is reported as well
-                if not was_spiking:
-                    message = f"the loss jumped to {loss:.4g} from about {usual:.4g}"
-                    symptom = Symptom("loss_spike", message, ["loss"], loss, usual)
-            self._rises.append(rise)
-        self._recent.append(loss)
-        return symptom
-
-    def _limit(self, usual: float) -> float:
-        recent = self._recent
-        # From one step to the next, so that a loss that is falling fast does not count as noisy.
-        noise = fmean(abs(a - b) for a, b in pairwise(recent))
-        # Little is known of the noise after a few steps.
-        caution = 1 + 4 * (1 - len(recent) / 20)
-        return max(
-            8 * noise * caution,
-            0.25 * abs(usual) * caution,
-            0.1 * abs(median(self.first)),
-            2 * max(self._rises),
-        )
+        usual, self._last = self.baseline.usual, loss
+        if not self._begins_spike(loss):
+            return None
+        message = f"the loss jumped to {loss:.4g} from about {usual:.4g}"
+        return Symptom("loss_spike", message, ["loss"], loss, usual)
 
 
 class NormTrend(Trend):
     """The norm of all gradients explodes when it is far above both its past and its start."""
 
     def __init__(self) -> None:
-        super().__init__(memory=50)
-        self._exploding = False
+        super().__init__(Baseline(least=20, start_share=10))
 
     def see(self, norm: float, largest: str) -> Symptom | None:
-        symptom, was_exploding = None, self._exploding
-        if self.first and len(self._recent) >= 3:
-            usual = median(self._recent)
-            self._exploding = norm > max(20 * usual, 10 * median(self.first))
-            if self._exploding and not was_exploding:
-                message = (
-                    f"the gradient norm rose to {norm:.4g} from about {usual:.4g}; "
-                    f"{largest} is the largest"
-                )
-                symptom = Symptom("exploding_gradients", message, [largest], norm, usual)
-        if 0 < norm < math.inf:
-            self._recent.append(norm)
-            if len(self.first) < FIRST:
-                self.first.append(norm)
-        return symptom
+        usual = self.baseline.usual
+        if not (norm > 0 and self._begins_spike(norm)):
+            return None
+        message = (
+            f"the gradient norm rose to {norm:.4g} from about {usual:.4g}; {largest} is the largest"
+        )
+        return Symptom("exploding_gradients", message, [largest], norm, usual)

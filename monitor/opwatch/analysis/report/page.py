@@ -12,7 +12,7 @@ import jinja2
 
 from opwatch.analysis.database import Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import sweep, trained, wording
+from opwatch.analysis.report import samples, sweep, trained, wording
 from opwatch.analysis.report.charts import Charts
 from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import one_line
@@ -72,6 +72,7 @@ def body(
         verdict=verdict,
         wording=wording,
         trained=trained,
+        sample_cells=samples.cells,
         sweep_cells=sweep.cells,
         name=folder.path.absolute().name,
         findings=_gravest_first(verdict)[: max(int(MOST_FINDINGS * detail), 2)],

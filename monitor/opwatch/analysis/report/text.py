@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from opwatch.analysis.database import Row
-from opwatch.analysis.report import sweep, trained, wording
+from opwatch.analysis.report import samples, sweep, trained, wording
 from opwatch.analysis.report.problems import gravest_first, is_meant
 from opwatch.analysis.wording import aligned, counted, one_line, ranges
 
@@ -20,6 +20,7 @@ def render(verdict: Row) -> str:
         _failure(verdict),
         _problems(verdict),
         _probably_meant(verdict),
+        samples.lines(verdict["worst_samples"], SHOWN),
         _warnings(verdict),
         trained.lines(verdict["parameters"]),
         [*sweep.lines(verdict["sweeps"])] or _quantization(verdict["quantization"]),

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from opwatch.analysis import columns
 from opwatch.analysis.database import Database, Row
 from opwatch.analysis.folder import Folder
-from opwatch.analysis.report import problems, sweep, trained
+from opwatch.analysis.report import problems, samples, sweep, trained
 from opwatch.analysis.state import INTERRUPTED, state_of
 
 VERSION = 1
@@ -70,6 +70,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         "finding_count": finding_count,
         "findings": _findings(database),
         **problems.summarize(database, MOST_LISTED),
+        "worst_samples": samples.worst(folder),
         "warnings": _warnings(database, failure),
         "skipped_steps": database.column(
             "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"

@@ -1,0 +1,3 @@
+# Name bad samples, explain spikes, and warn of a divergence.
+plugins:
+  spike_check: {action: warn}

@@ -1,0 +1,191 @@
+"""The baselines of one optimizer's updates, and how a step compares with them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwatch.plugin import Baseline
+from opwatch_plugins.spike_check.divergence import Divergence
+from opwatch_plugins.spike_check.outliers import Outliers, Scores, dominant
+from opwatch_plugins.spike_check.signals import Signals, UpdateSize
+
+_CALM = 5  # steps without a spike, which end the aftermath of one
+_AFTERSHOCKS = 25  # steps after a spike in which the gradient norm alone makes no new one
+_LAYERS_NAMED = 5
+
+
+@dataclass(eq=False)
+class Assessment:
+    """One step against the baselines as they were before it."""
+
+    signals: Signals
+    usual_loss: float | None
+    usual_norm: float | None
+    loss_limit: float
+    norm_limit: float
+    scores: Scores | None = None
+    #: The places among the scores of the samples that stand far out, worst first.
+    far: list[int] = field(default_factory=list)
+    #: Of those that may turn out to, once more samples have been seen.
+    doubtful: list[int] = field(default_factory=list)
+    #: A few samples from a tail that is heavy in this run hold most of the loss.
+    is_tail: bool = False
+    #: The other samples' losses are usual.
+    rest_is_usual: bool = True
+
+    @property
+    def loss_spikes(self) -> bool:
+        loss = self.signals.loss
+        return loss is not None and self.loss_limit < loss < math.inf and not self.is_tail
+
+    @property
+    def norm_spikes(self) -> bool:
+        norm = self.signals.grad_norm
+        return norm is not None and self.norm_limit < norm < math.inf and not self.is_tail
+
+
+class Track:
+    def __init__(self) -> None:
+        self.loss, self.norm = Baseline(), Baseline(least=5, start_share=1)
+        self.outliers, self.divergence, self.update_size = Outliers(), Divergence(), UpdateSize()
+        self.updates = 0
+        self.last_rate: float | None = None
+        self.last_update_rms: float | None = None
+        self._sizes: dict[str, float] = {}  # of a usual step, in samples and in tokens
+        self._layers: dict[int, float] = {}  # the usual norm of each parameter's gradient, by id
+        #: The step, the loss and the samples' center of the spike that began the latest trouble.
+        self._spike: tuple[int, float, float | None] | None = None
+        self._last_spike = -_AFTERSHOCKS
+
+    def limits(self, signals: Signals, tokens: int | None = None) -> Assessment:
+        """It reads nothing from the GPU. A small batch, such as an epoch's last, is noisier."""
+        ratios = [self._sizes.get("samples", 0) / max(signals.size, 1)]
+        ratios += [self._sizes.get("tokens", 0) / tokens] if tokens else []
+        noisier = math.sqrt(max(1, *ratios))
+        loss, norm = self.loss, self.norm
+        return Assessment(signals, loss.usual, norm.usual, loss.limit(noisier), norm.limit(noisier))
+
+    def assess(self, signals: Signals) -> Assessment:
+        """It reads the results of the forward passes, and not yet the gradient norm."""
+        parts = [losses for _, losses in signals.samples]
+        if not parts or len(parts) < len(signals.passes):
+            return self.limits(signals)
+        losses, counts = (np.concatenate([getattr(p, n) for p in parts]) for n in ("loss", "count"))
+        found = self.limits(signals, int(counts.sum()))
+        if not np.isfinite(losses).all():
+            return found
+        outliers = self.outliers
+        scores = found.scores = outliers.score(losses, counts, parts[0].is_categorical)
+        if scores is None:
+            return found
+        far = scores.excess > outliers.limit(scores)
+        is_heavy = outliers.is_heavy(scores)
+        if not far.any() and (is_heavy or found.loss_spikes):
+            if is_heavy:
+                found.is_tail = self._is_tail(found, scores)
+            else:
+                far = dominant(scores) & (scores.excess > 0)
+        found.far = _worst_first(scores, far)
+        found.doubtful = _worst_first(
+            scores, ~far & (scores.excess > outliers.limit(scores, False))
+        )
+        if far.any() and not far.all() and (center := outliers.center) is not None:
+            rest = float(np.median(losses[~far]))
+            found.rest_is_usual = is_heavy or rest - center < 0.5 * abs(center)
+        return found
+
+    def _is_tail(self, found: Assessment, scores: Scores) -> bool:
+        """Whether the loss is high, and would not be without the worst eighth of the samples."""
+        loss, sizes = found.signals.loss, np.sort(np.abs(scores.losses))
+        if loss is None or found.usual_loss is None or loss < 1.5 * found.usual_loss:
+            return False
+        rest = sizes[: -max(len(sizes) // 8, 1)].sum() / max(sizes.sum(), 1e-300)
+        return bool(rest < 0.5 and loss * rest < found.loss_limit / 2)
+
+    def is_aftermath(self, found: Assessment, spikes: bool) -> bool:
+        """Whether a climb of the loss explains this step, or a spike whose update was applied."""
+        step = found.signals.step
+        if self.divergence.is_under_way(step):
+            return True
+        if not found.far and self.divergence.is_climbing(found.usual_loss or -math.inf):
+            return True
+        since = step - self._last_spike
+        if self._spike is None or not 0 <= since <= _AFTERSHOCKS:
+            return False
+        _, loss, center = self._spike
+        if found.far and found.scores is not None and center is not None:
+            return found.scores.center - center > 0.5 * abs(center)
+        if found.loss_spikes:
+            return since <= 2 or (since <= _CALM and (found.signals.loss or 0) < loss / 2)
+        return spikes
+
+    def add(self, found: Assessment, spikes: bool, applied: bool) -> None:
+        """The step `spikes` if it does on any rank."""
+        signals, scores = found.signals, found.scores
+        if spikes and applied:
+            if self._spike is None or not self.is_aftermath(found, spikes):
+                self._spike = signals.step, signals.loss or 0.0, self.outliers.center
+            self._last_spike = signals.step
+        if signals.loss is not None:
+            self.loss.add(signals.loss, found.loss_spikes)
+        if signals.grad_norm:  # It is zero where no sample has an advantage over another.
+            self.norm.add(signals.grad_norm, found.norm_spikes)
+        if scores is not None and (found.far or not found.loss_spikes):
+            far = np.zeros(len(scores.losses), bool)
+            far[found.far + found.doubtful] = True
+            self.outliers.add(scores, far)
+        tokens = sum(int(losses.count.sum()) for _, losses in signals.samples)
+        for name, size in ("samples", signals.size), ("tokens", tokens):
+            self._sizes[name] = 0.9 * self._sizes.get(name, size) + 0.1 * size
+        if signals.reads_layers and not spikes:
+            self._layers = {
+                id(p): math.sqrt(norm * (self._layers.get(id(p)) or norm))
+                for p, norm in _layer_norms(signals)
+            }
+        self.last_rate = signals.rate
+        self.last_update_rms = signals.update_rms or self.last_update_rms
+
+    def grown_most(self, signals: Signals) -> list[tuple[Any, float | None]]:
+        """Parameters with their gradient's growth, of those that hold a fair part of the norm."""
+        norms = _layer_norms(signals)
+        large = [(p, norm) for p, norm in norms if norm > 0.05 * (signals.grad_norm or 0)]
+        usual = self._layers
+        large.sort(key=lambda each: -each[1] / (usual.get(id(each[0])) or 1))
+        grown = [(p, norm / usual[id(p)] if usual.get(id(p)) else None) for p, norm in large]
+        return [each for each in grown if (each[1] or math.inf) > 1.2][:_LAYERS_NAMED]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()} | {
+            "updates": self.updates,
+            "sizes": dict(self._sizes),
+            "spike": self._spike and list(self._spike),
+            "last_spike": self._last_spike,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.updates, self._sizes = state["updates"], dict(state["sizes"])
+        self._spike = tuple(state["spike"]) if state["spike"] else None
+        self._last_spike = state["last_spike"]
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("loss", "norm", "outliers", "divergence")}
+
+
+def _worst_first(scores: Scores, chosen: NDArray[np.bool_]) -> list[int]:
+    return sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -scores.losses[at])
+
+
+def _layer_norms(signals: Signals) -> list[tuple[Any, float]]:
+    """As they were before clipping, which scales them all alike."""
+    if signals.norms is None or not signals.grad_norm:
+        return []
+    norms = signals.norms.wait()
+    factor = signals.grad_norm / (math.hypot(*norms) or 1)
+    return [(p, norm * factor) for p, norm in zip(signals.norms.parameters, norms, strict=True)]
