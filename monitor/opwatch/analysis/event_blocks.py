@@ -81,7 +81,7 @@ class Parsed(NamedTuple):
     tallies: list[Row]  # one for each attempt and rank
     starts: list[Row]
     stats: pa.Table
-    steps: pa.Table
+    steps: pa.Table  # those that were applied, and whose loss is finite
     others: pa.Table
 
 
@@ -95,6 +95,7 @@ def parse(database: Database, wanted: Mapping[str, str], block: Block) -> Parsed
                 coalesce(event = 'tensor_stats' AND name NOT NULL, false) AS is_stats,
                 coalesce(event = 'step' AND plugin IS NULL, false) AS is_step,
                 coalesce(event = 'start' AND plugin IS NULL, false) AS is_start,
+                is_step AND isfinite(loss) IS NOT false AND skipped IS NOT true AS is_routine,
                 coalesce({_SOUND} AND CASE
                     WHEN is_step THEN {_SOUND_STEP}
                     WHEN is_stats THEN {" AND ".join(["true", *bounds])}
@@ -108,9 +109,8 @@ def parse(database: Database, wanted: Mapping[str, str], block: Block) -> Parsed
         table = pa.table(parsed)
         known = table["schema_version"].filter(pc.less_equal(table["schema_version"], 1000))
         refuse_newer(block.path, pc.max(known).as_py() or 0, SCHEMA_VERSION)
-        sound, is_stats, is_step, is_start = (
-            table[name].to_numpy().copy() for name in ("sound", "is_stats", "is_step", "is_start")
-        )
+        flags = ("sound", "is_stats", "is_routine", "is_start")
+        sound, is_stats, is_routine, is_start = (table[name].to_numpy().copy() for name in flags)
         starts = []
         for index in np.flatnonzero(sound & is_start).tolist():
             sound[index] = (start := _start(lines[index].as_py())) is not None
@@ -128,8 +128,8 @@ def parse(database: Database, wanted: Mapping[str, str], block: Block) -> Parsed
 
     stats = table.select([name for name in STATS if name in wanted]).filter(sound & is_stats)
     damaged = [index for index in np.flatnonzero(~sound).tolist() if lines[index].as_py().strip()]
-    others = logged(~is_stats & ~is_step)
-    return Parsed(len(lines), damaged, tallies, starts, stats, logged(is_step), others)
+    others = logged(~is_stats & ~is_routine)
+    return Parsed(len(lines), damaged, tallies, starts, stats, logged(is_routine), others)
 
 
 _TALLIES = f"""SELECT attempt, rank, count(*) AS count, min(line, {LINES_NAMED}) AS lines,

@@ -23,6 +23,7 @@ from opwatch.events.folder import EVENT_FILES
 
 BLOCK_BYTES = 32 << 20
 _MARK_BYTES = 1024
+_TYPED = "* REPLACE (data::JSON AS data)"
 _LOWEST = ("first_step", "first_time")
 _HIGHEST = ("last_step", "last_time", "highest_step", "last_event")
 
@@ -58,9 +59,10 @@ class EventFiles:
     ) -> None:
         self.files: dict[Path, EventFile] = {}
         self.starts: dict[int, Row] = {}  # of each attempt's lowest rank
+        self.names: set[str] = set()  # of the notable events
         self._database, self._run_dir = database, run_dir
         self._wanted = {k: kind for k, kind in (STATS | columns.STEP).items() if k not in unneeded}
-        # Steps stand apart, so that a search for other events need not pass over them.
+        # Routine steps stand apart, so that a search for other events need not pass over them.
         self._stats, self._steps, self._others = (Store(scratch) for _ in range(3))
         self._serial = 0
 
@@ -88,12 +90,13 @@ class EventFiles:
     def stats(self) -> str:
         return sql.union([sql.no_rows(STATS), *self._stats.selects()])
 
-    def log(self) -> str:
-        """All other events. `serial` numbers those that are no steps, in the order of reading."""
-        typed = "* REPLACE (data::JSON AS data)"
-        return sql.union(
-            [sql.no_rows(LOG), *self._others.selects(typed), *self._steps.selects(typed)]
-        )
+    def steps(self) -> str:
+        """Only the routine ones."""
+        return sql.union([sql.no_rows(LOG), *self._steps.selects(_TYPED)])
+
+    def notable(self) -> str:
+        """All other events. `serial` numbers them in the order of reading."""
+        return sql.union([sql.no_rows(LOG), *self._others.selects(_TYPED)])
 
     def _parse(self, block: Block) -> Parsed:
         parsed = event_blocks.parse(self._database, self._wanted, block)
@@ -104,6 +107,7 @@ class EventFiles:
     def _take(self, file: EventFile, parsed: Parsed) -> float:
         serials = pa.array(np.arange(len(parsed.others)) + self._serial)
         self._serial += len(serials)
+        self.names.update(parsed.others["event"].unique().to_pylist())
         self._others.add(self._others.prepare(parsed.others.append_column("serial", serials)))
         self._steps.add(parsed.steps)
         self._stats.add(parsed.stats)

@@ -14,8 +14,10 @@ from typing import Any
 from opwatch.analysis import columns, parts, sql
 from opwatch.analysis.attempts import Attempt, take_census
 from opwatch.analysis.database import Database, Row
+from opwatch.analysis.event_blocks import LOG
 from opwatch.analysis.event_files import EventFiles
 from opwatch.analysis.parts import Part, Parts
+from opwatch.analysis.step_totals import StepTotals
 from opwatch.analysis.wording import counted, ranges, some
 from opwatch.errors import ConfigError, OpwatchError
 from opwatch.events.folder import EVENT_FILES, LEDGER, Seat, read_seats
@@ -43,6 +45,7 @@ class Folder:
     """The latest run in a folder, or with `FOLDER@N` the run up to attempt N.
 
     Has every view but `events`, and `log`: the events other than statistics, as they are.
+    `notable` is the same without the steps that were applied and had a finite loss.
     `every_steps`, `every_stats` and `every_balance` also hold what a later attempt has replaced.
     Call `check` before reading values from `stats`, `fields` or `params`.
     """
@@ -60,6 +63,8 @@ class Folder:
         self.path, self._asked = locate(path)
         self.name = str(self.path) if self._asked is None else f"{self.path}@{self._asked}"
         self.attempts: list[int] = []
+        self.step_totals = StepTotals(database, f"{schema}.steps")
+        self._views: dict[str, str] = {}
         #: Records from this step on may differ from what they were before the last `refresh`.
         self.changed_from = -math.inf
         database.execute(f"CREATE SCHEMA IF NOT EXISTS {schema}")
@@ -94,6 +99,7 @@ class Folder:
         self.changed_from = min((at for at in changes[:2] if at is not None), default=math.inf)
         self._choose_run(seats)
         self._event_views()
+        self.step_totals.forget(self.changed_from)
         for view, files in self._parts.items():
             if not self._growing:  # a refresh has no time for files that it does not need
                 files.check(self.database.progress, CHECKED_BYTES)
@@ -217,7 +223,9 @@ class Folder:
         log, own = f"{self.schema}.log", f"attempt IN ({', '.join(map(str, self.attempts))})"
         for attempt, ranks in self._stray_ranks.items():
             own += f" AND NOT (attempt = {attempt} AND rank IN ({', '.join(map(str, ranks))}))"
-        self._view("log", f"FROM ({self._events.log()}) WHERE {own}")
+        self._view("notable", f"FROM ({self._events.notable()}) WHERE {own}")
+        routine = f"FROM ({self._events.steps()}) WHERE {own}"
+        self._view("log", sql.union([f"FROM {self.schema}.notable", routine]))
         self._view("logged_stats", f"FROM ({self._events.stats()}) WHERE {own}")
         steps = f"""SELECT step, rank, attempt, timestamp, {", ".join(columns.STEP)}
             FROM {log} WHERE event = 'step' AND plugin IS NULL"""
@@ -228,10 +236,10 @@ class Folder:
                 view,
                 f"""SELECT step, coalesce(try_cast(data->>'rank_' AS INTEGER), rank) AS rank,
                     attempt, plugin, timestamp, level, message, {sql.unpacked(fields)}
-                FROM {log} WHERE event = '{event}'""",
+                {self._named(event)}""",
             )
         quant = f"""SELECT {", ".join(_KEYS)}, {sql.unpacked(columns.QUANT)}
-            FROM {log} WHERE event = 'quant_stats'"""
+            {self._named("quant_stats")}"""
         self._view("quant", self.latest("quant", quant, evaluates=False))
         balance = f"""SELECT step, unnest(ranks) AS rank, attempt, plugin, strategy, training,
                 position, unnest(sizes_before) AS size_before, unnest(sizes_after) AS size_after,
@@ -241,13 +249,21 @@ class Folder:
                 samples_moved, bytes_moved
             FROM (
                 SELECT step, attempt, plugin, {sql.unpacked(columns.BALANCE)}
-                FROM {log} WHERE event = 'balance'
+                {self._named("balance")}
             )"""
         self._view("every_balance", balance)
         self._view("balance", self.latest("balance", balance, evaluates=True))
 
+    def _named(self, event: str) -> str:
+        """Most runs lack most events, and a query that names no file is planned much sooner."""
+        if event not in self._events.names:
+            return f"FROM ({sql.no_rows(LOG)})"
+        return f"FROM {self.schema}.notable WHERE event = '{event}'"
+
     def _view(self, name: str, select: str) -> None:
-        self.database.execute(f"CREATE OR REPLACE VIEW {self.schema}.{name} AS {select}")
+        if self._views.get(name) != select:
+            self.database.execute(f"CREATE OR REPLACE VIEW {self.schema}.{name} AS {select}")
+            self._views[name] = select
 
 
 def locate(given: str | os.PathLike[str]) -> tuple[Path, int | None]:

@@ -34,6 +34,7 @@ class Part:
     values: int  # in all columns, which tells its size in memory
     attempt: int
     first_step: int
+    rows: int
 
 
 class Parts:
@@ -65,9 +66,9 @@ class Parts:
         steps: list[float] = []
         for path in sorted({path for path, _ in before.items() ^ self._stamps.items()}):
             old = self._forget(path)
-            if path in self._stamps:
-                self._open(path)
-            steps += [math.inf, *(part.first_step for part in (old, self._parts.get(path)) if part)]
+            added_from = self._open(path, old) if path in self._stamps else None
+            firsts = (part.first_step for part in (old, self._parts.get(path)) if part)
+            steps.append(min(firsts, default=math.inf) if added_from is None else added_from)
         return min(steps, default=None)
 
     def check(self, progress: Progress, most_bytes: float = math.inf) -> bool:
@@ -94,22 +95,27 @@ class Parts:
         self._damaged.discard(path)
         return self._parts.pop(path, None)
 
-    def _open(self, path: Path) -> None:
+    def _open(self, path: Path, old: Part | None) -> int | None:
+        """If the file has only gained rows since it was `old`, the lowest step among them."""
         try:
             with open_part(path) as file:
                 schema, values = file.schema_arrow, _values(file.metadata)
                 if not {*schema.names} >= {*_OURS}:
-                    return
+                    return None
                 keys = file.read(_OURS[:3], use_threads=False)
                 version, attempt, step = (int(pc.min(key).as_py() or 0) for key in keys.columns)
         except DAMAGE:
             self._damaged.add(path)
-            return
+            return None
         refuse_newer(path, version, PART_VERSION)
-        if {*schema.names} >= self._needed:
-            plugin = path.relative_to(self._run_dir).parts[0]
-            self._parts[path] = Part(path, plugin, schema, values, attempt, step)
-            self._unchecked.add(path)
+        if not {*schema.names} >= self._needed:
+            return None
+        plugin = path.relative_to(self._run_dir).parts[0]
+        self._parts[path] = Part(path, plugin, schema, values, attempt, step, len(keys))
+        self._unchecked.add(path)
+        if old and (old.schema, old.first_step) == (schema, step) and old.rows < len(keys):
+            return int(pc.min(keys["step"][old.rows :]).as_py() or 0)
+        return None
 
 
 def _is_sound(path: Path) -> bool:

@@ -20,7 +20,7 @@ class RunState:
 
 def state_of(folder: Folder) -> RunState:
     ends = folder.database.rows(
-        f"""SELECT rank, data->>'error' AS error, {INTERRUPTED} AS interrupted FROM log
+        f"""SELECT rank, data->>'error' AS error, {INTERRUPTED} AS interrupted FROM notable
         WHERE event = 'end' AND plugin IS NULL AND attempt = ? ORDER BY interrupted, timestamp""",
         folder.attempts[-1],
     )

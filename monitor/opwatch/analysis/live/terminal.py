@@ -68,7 +68,7 @@ class Watcher:
 
     def _alerts(self, folder: Folder) -> list[Text]:
         """Of too many, errors come first, and then the latest of each kind."""
-        new = f"FROM log WHERE serial > {self._serial}"
+        new = f"FROM notable WHERE serial > {self._serial}"
         rows = folder.database.rows(
             f"""FROM (
                 SELECT *, count(*) OVER () AS total {new}

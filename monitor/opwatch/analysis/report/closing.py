@@ -21,7 +21,7 @@ def closing_words(run_dir: Path) -> str:
     with for_command() as database, database.progress.shown():
         verdict = verdicts.reach(Folder(database, run_dir, unneeded=verdicts.UNNEEDED))
         disabled = database.rows(
-            """SELECT plugin, min(step) AS step FROM log WHERE event = 'plugin_disabled'
+            """SELECT plugin, min(step) AS step FROM notable WHERE event = 'plugin_disabled'
             GROUP BY plugin ORDER BY ALL"""
         )
     rows = [*_troubles(verdict)]

@@ -93,9 +93,11 @@ class Layers:
             new = f"{self._records} AND step >= {self._stale_from}"
         else:
             return
-        execute = self._database.connection.execute
-        self._names |= {*execute(f"SELECT DISTINCT name, training {new}").fetchall()}
-        steps = execute(f"SELECT DISTINCT step {new} ORDER BY step").fetchnumpy()["step"]
+        ((names, steps),) = self._database.connection.execute(
+            f"SELECT list(DISTINCT (name, training)), list(DISTINCT step) {new}"
+        ).fetchall()
+        self._names.update(names or ())
+        steps = np.sort(np.array(steps or (), np.int64))
         self._steps = np.concatenate([self._steps[self._steps < self._stale_from], steps])
         self._stale_from = math.inf
 

@@ -14,10 +14,10 @@ DIVERGENCE = "divergence"
 # what identifies it. A row's number means another sample on each rank.
 _SAME = """attempt, step, plugin, level, kind, module, source, parameters, samples,
     if(named_by = 'row', rank, NULL)"""
-#: The serial numbers in `log` of problems that another rank has logged before.
+#: The serial numbers in `notable` of problems that another rank has logged before.
 REPEATS = f"""SELECT serial FROM (
     SELECT serial, attempt, step, plugin, level, rank, {sql.unpacked(columns.PROBLEM)}
-    FROM log WHERE event = 'problem'
+    FROM notable WHERE event = 'problem'
 ) QUALIFY rank <> first(rank) OVER (PARTITION BY {_SAME} ORDER BY serial)"""
 
 

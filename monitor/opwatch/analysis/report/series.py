@@ -36,6 +36,7 @@ class Timeline:
 
     def _marks(self) -> dict[str, list[Row]]:
         """Marks that would lie on top of each other are one, with the first one's words."""
+        odd = f"FROM notable WHERE event = 'step' AND plugin IS NULL AND ({self._where})"
         rows = self._database.rows(
             f"""WITH marks AS MATERIALIZED (
                 SELECT 'finding' AS name, step, split_part(message, chr(10), 1) AS message
@@ -43,8 +44,8 @@ class Timeline:
                 UNION ALL SELECT if(level = 'warning', 'warning', 'error'), step, message
                     FROM {ALERTS} WHERE {self._where}
                 UNION ALL SELECT 'non-finite loss', step, 'on rank ' || rank
-                    {self._steps} AND NOT isfinite(loss)
-                UNION ALL SELECT DISTINCT 'skipped', step, 'skipped' {self._steps} AND skipped
+                    {odd} AND NOT isfinite(loss)
+                UNION ALL SELECT DISTINCT 'skipped', step, 'skipped' {odd} AND skipped
             ), spans AS (
                 SELECT name, min(step) AS low, max(step) - low + 1 AS width FROM marks GROUP BY name
             )

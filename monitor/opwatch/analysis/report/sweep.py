@@ -33,7 +33,7 @@ def summarize(database: Database, bits: float | None) -> list[Row]:
     """The latest sweep of each plugin, as a mean over its ranks. `bits` is the budget, if any."""
     ends = database.rows(
         """SELECT plugin, max(attempt) AS attempt, arg_max(data::TEXT, (attempt, timestamp)) AS data
-        FROM log WHERE event = 'quant_sweep_end' AND json_type(data, 'rules') = 'ARRAY'
+        FROM notable WHERE event = 'quant_sweep_end' AND json_type(data, 'rules') = 'ARRAY'
         GROUP BY plugin ORDER BY plugin"""
     )
     sweeps = [sweep for end in ends if (sweep := _summary(database, end, bits))["tensors"]]
@@ -51,7 +51,7 @@ def _summary(database: Database, end: Row, bits: float | None) -> Row:
         f"""FROM (SELECT data->>'name' AS name, max({number("rule", "INT")}) AS rule,
             max(data->>'format') AS format, max({number("bits", "INT")}) AS bits,
             max({number("elements", "BIGINT")}) AS elements, {", ".join(means)}
-        FROM log WHERE event = 'quant_sweep' AND plugin = ? AND attempt = ? GROUP BY 1)
+        FROM notable WHERE event = 'quant_sweep' AND plugin = ? AND attempt = ? GROUP BY 1)
         WHERE COLUMNS(* EXCLUDE (kl, loss_change)) IS NOT NULL""",
         end["plugin"],
         end["attempt"],

@@ -15,7 +15,7 @@ _STRUCTURE = str([_ROW | {"dtypes": ["TEXT"]}]).replace("'", '"')
 def summarize(database: Database) -> Row | None:
     """The latest table. Rows that are damaged are left out."""
     found = database.column(
-        f"""SELECT json_transform(data->'modules', '{_STRUCTURE}') FROM log
+        f"""SELECT json_transform(data->'modules', '{_STRUCTURE}') FROM notable
         WHERE event = 'trained_parameters' ORDER BY attempt DESC, timestamp DESC LIMIT 1"""
     )
     rows = [row for each in found for row in each or () if row and None not in row.values()]

@@ -21,7 +21,7 @@ HARMFUL = """(level IN ('error', 'critical') OR action IS NOT DISTINCT FROM 'ski
 ALERTS = f"""(
     SELECT event, plugin, attempt, step, rank, timestamp, level,
         coalesce(data->>'kind', event) AS kind, coalesce(message, event) AS message
-    FROM log WHERE level IN ('warning', 'error', 'critical') AND event <> 'nonfinite'
+    FROM notable WHERE level IN ('warning', 'error', 'critical') AND event <> 'nonfinite'
     UNION ALL
     SELECT 'nonfinite', plugin, attempt, step, rank, timestamp, level, 'nonfinite',
         concat_ws(
@@ -36,15 +36,6 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
     database.progress.stage("summing up")
     failure = _first_failure(database, folder.attempts[0])
     last = folder.attempts[-1]
-    (steps,) = database.rows(
-        """SELECT count(DISTINCT step) AS count, min(step) AS first, max(step) AS last,
-            median(duration_s) AS median_duration_s,
-            min(step) FILTER (loss NOT NULL) AS first_loss,
-            max(step) FILTER (loss NOT NULL) AS last_loss
-        FROM steps"""
-    )
-    for key in "first_loss", "last_loss":  # so far, their steps
-        (steps[key],) = database.column("SELECT avg(loss) FROM steps WHERE step = ?", steps[key])
     (finding_count,) = database.column("SELECT count(*) FROM findings")
     start = folder.start
     return {
@@ -62,7 +53,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         "plugins": _plugins(folder),
         "versions": start.get("versions", {}),
         "devices": [device["name"] for device in start.get("devices", ())],
-        "steps": steps,
+        "steps": folder.step_totals.summary(),
         "first_failure": failure,
         "later_failure": (
             _first_failure(database, last) if failure and failure["attempt"] < last else None
@@ -72,9 +63,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         **problems.summarize(database, MOST_LISTED),
         "worst_samples": samples.worst(folder),
         "warnings": _warnings(database, failure),
-        "skipped_steps": database.column(
-            "SELECT DISTINCT step FROM steps WHERE skipped ORDER BY 1"
-        ),
+        "skipped_steps": folder.step_totals.skipped(),
         "parameters": trained.summarize(database),
         "quantization": _quantization(database),
         "sweeps": sweep.summarize(database, bits),
@@ -86,7 +75,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
 def _plugins(folder: Folder) -> list[str]:
     """With those that `opwatch set` has added."""
     added = folder.database.column(
-        """SELECT unnest(json_keys(data, 'plugins')) FROM log
+        """SELECT unnest(json_keys(data, 'plugins')) FROM notable
         WHERE event = 'config_changed' AND plugin IS NULL AND attempt = ? ORDER BY serial""",
         folder.attempts[-1],
     )
@@ -121,8 +110,8 @@ def _first_failure(database: Database, from_attempt: int) -> Row | None:
             UNION ALL SELECT 1, 'error', {where}, message FROM {ALERTS} WHERE level <> 'warning'
             UNION ALL SELECT 2, 'loss', {where},
                 'the loss is ' || replace(loss::TEXT, '-nan', 'nan')
-                FROM log WHERE event = 'step' AND plugin IS NULL AND NOT isfinite(loss)
-            UNION ALL SELECT 3, 'exception', {where}, data->>'error' FROM log
+                FROM notable WHERE event = 'step' AND plugin IS NULL AND NOT isfinite(loss)
+            UNION ALL SELECT 3, 'exception', {where}, data->>'error' FROM notable
                 WHERE event = 'end' AND plugin IS NULL AND NOT {INTERRUPTED}
         ) WHERE attempt >= {from_attempt} ORDER BY attempt, step, place, timestamp, rank LIMIT 1"""
     )
