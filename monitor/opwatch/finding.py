@@ -118,7 +118,7 @@ def sample_lines(finding: Mapping[str, Any], most: int) -> dict[str, str]:
     among = "among " if finding["whole_batch"] else ""
     other = f" ({parts[1]})" if parts[1:] else ""
     of_step = f" in batch {finding['batch']} of the step" if finding["batch"] and not by_row else ""
-    spans = "; ".join(map(_span_text, (finding.get("spans") or [])[:3]))
+    spans = "; ".join(map(_span_text, filter(None, (finding.get("spans") or [])[:3])))
     return {"samples": f"{among}{parts[0]}{other}{of_step}", "text": spans}
 
 

@@ -3,6 +3,8 @@
 import math
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ import pytest
 from live_runs import served
 from opwatch.analysis.report import layers, lines, page, series, verdict
 from recorded_runs import HOSTILE, line, record, step_line, train, write_run
+from support import ROOT, read_events
+from webhooks import wait_for, webhook
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -356,3 +360,33 @@ def test_a_served_page_grows_and_keeps_what_the_reader_chose(visit):
         tab.get_by_role("button", name="all").click()
         assert ranges(tab) == {(0, 149)}
         tab.close()
+
+
+def test_from_an_alert_to_layer_statistics_without_a_restart(visit, cli):
+    Path("watch.yaml").write_text(
+        "{run_dir: run, sample_id: id, sample_content: text, plugins: {spike_check: , notify: }}"
+    )
+    script = ROOT / "tests/live/unchanged_job.py"
+    command = [sys.executable, "-m", "opwatch", "run", "-c", "watch.yaml", script]
+    with webhook() as hook, subprocess.Popen(command) as job:
+        try:
+            wait_for(lambda: hook.bodies or job.poll() is not None, 200)
+            [alert] = hook.bodies[0]["alerts"]
+            assert (alert["kind"], alert["step"]) == ("bad_sample", 125)
+            assert alert["samples"] == ["doc-2000"]
+            assert "private" not in str(hook.bodies)
+            with served("run") as server:
+                tab = visit(server.url)
+                assert "doc-2000" in tab.inner_text("#verdict")
+                assert "layers" not in sections(tab)
+                status, said, err = cli("set", "run", "plugins.tensor_stats.select=[module:*]")
+                assert (status, "tensor_stats is added from step" in said) == (0, True), err
+                tab.wait_for_selector("#layers-chart .main-svg")
+                assert "module:1" in tab.inner_text("#layers-chart")
+                assert "still running" in tab.inner_text("h1")
+                tab.close()
+        finally:
+            Path("done").touch()
+    assert job.returncode == 0
+    [changed] = read_events("run", "config_changed")
+    assert read_events("run", "tensor_stats")[0]["step"] == changed["step"]

@@ -131,7 +131,8 @@ def test_a_plugin_is_added_changed_and_removed(cli):  # noqa: F811
 def test_a_check_that_only_warns_can_join_late():
     def commands():
         wait_for(lambda: len(read_events("run", "step")) > 5)
-        assert "is added" in ask("plugins.loop_check=")
+        assert ask("plugins.loop_check=", "plugins.spike_check=").count("is added") == 2
+        assert "spike_check can change training" in ask("plugins.spike_check.action=skip")
         wait_for(lambda: len(read_events("run", "step")) > changed_at()[0] + 20)
 
     during_training(commands)

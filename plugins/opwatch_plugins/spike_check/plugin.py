@@ -34,7 +34,7 @@ class SpikeCheck:
 
     def __init__(self, config: SpikeCheckConfig, context: Context) -> None:
         self._config, self._context = config, context
-        acts = config.action != "warn"
+        acts = self.changes_training = config.action != "warn"
         #: Whether an update waits for the verdict. Else steps are judged once their numbers arrive.
         self._decides = acts or (config.prove and not context.decides_late)
         self._judge, self._layers = Judge(config, context), Layers(context)
