@@ -3,16 +3,18 @@
 A setup is a few words: `zero0` to `zero3`, `fsdp1` or `fsdp2`, and then any of `bf16`, `fp16`,
 `wide` (float32 gradients), `offload`, `orig` (`use_orig_params`), `keep` (`SHARD_GRAD_OP`),
 `whole` (`NO_SHARD`), `fused`, `accumulate`, `direct` (`loss.backward()` under DeepSpeed), and
-`accelerate` or `trainer`. Every check is made on all ranks of one job.
+`accelerate`, `trainer` or `lightning`. Every check is made on all ranks of one job.
 """
 
 import contextlib
 import functools
 import gc
+import importlib
 import itertools
 import os
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
@@ -29,10 +31,13 @@ from torch.utils.data import DataLoader
 
 import opwatch
 from dump_support import rows
+from opwatch.config import default
 from support import read_events
 
 STEPS, BAD_STEP, SIZE, LIMIT = 4, 2, 3, 0.5
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CHECKERS = {"spike_check": {}, "loop_check": {}}
+DEFAULT = default.DEFAULT | {"plugins": CHECKERS | default.DEFAULT["plugins"]}
 _folders = itertools.count()
 
 
@@ -219,9 +224,10 @@ def accelerate_on_any_device(setup):
         yield
 
 
-def fsdp_settings(setup):
+def fsdp_settings(setup, is_own_model):
     version = {"reshard_after_forward": True} if "fsdp2" in setup else {}
-    return version | {"transformer_layer_cls_to_wrap": ["Block", "Sequential"]}
+    layers = ["Block", "Sequential"] if is_own_model else ["LlamaDecoderLayer"]
+    return version | {"transformer_layer_cls_to_wrap": layers}
 
 
 def through_accelerate(setup, samples, watch):
@@ -259,13 +265,13 @@ def through_accelerate(setup, samples, watch):
         return weights_of(model)
 
 
-def trainer_for(setup, samples, callbacks=(), **changes):
+def trainer_for(setup, samples, callbacks=(), build=Model, **changes):
     from transformers import Trainer, TrainingArguments
 
     if setup.stage is None:
         config = {"version": 1 + ("fsdp2" in setup), "use_orig_params": "orig" in setup}
         config |= {"sync_module_states": False, "cpu_ram_efficient_loading": False}
-        engine = {"fsdp": True, "fsdp_config": config | fsdp_settings(setup)}
+        engine = {"fsdp": True, "fsdp_config": config | fsdp_settings(setup, build is Model)}
     else:
         engine = {"deepspeed": setup.deepspeed_config()}
     options = {
@@ -284,7 +290,8 @@ def trainer_for(setup, samples, callbacks=(), **changes):
     }
     with mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True):
         arguments = TrainingArguments("out", **options | engine | changes)
-    return Trainer(Model(), arguments, train_dataset=samples, callbacks=list(callbacks))
+    data = {"train_dataset": samples, "eval_dataset": samples[: setup.world * SIZE]}
+    return Trainer(build(), arguments, callbacks=list(callbacks), **data)
 
 
 def through_trainer(setup, samples, watch):
@@ -292,6 +299,43 @@ def through_trainer(setup, samples, watch):
         trainer = trainer_for(setup, samples, watch.callbacks())
         trainer.train()
         return weights_of(trainer.model_wrapped)
+
+
+def through_lightning(setup, samples, watch):
+    """It wants a GPU for both engines. For FSDP1 that check can be switched off."""
+    import lightning
+    from lightning.pytorch import strategies
+    from lightning.pytorch.trainer.connectors import accelerator_connector
+
+    class Module(Model, lightning.LightningModule):
+        def training_step(self, batch):
+            return self(batch["x"], batch["labels"])["loss"]
+
+        def configure_optimizers(self):
+            return setup.optimizer(self)
+
+        def on_train_end(self):
+            self.weights = weights_of(self.trainer.strategy.model)
+
+    def wrap(module):
+        return fsdp.FullyShardedDataParallel(module, **setup.fsdp_options())
+
+    if setup.stage is None:
+        strategy = strategies.FSDPStrategy()
+        strategy._setup_model = wrap
+    else:
+        config = setup.deepspeed_config()
+        del config["gradient_accumulation_steps"]
+        strategy = strategies.DeepSpeedStrategy(config=config)
+    off = ["logger", "enable_checkpointing", "enable_progress_bar", "use_distributed_sampler"]
+    options = dict.fromkeys(off, False) | {"accelerator": setup.device.type, "max_epochs": 1}
+    options |= {"devices": setup.world, "accumulate_grad_batches": setup.batches}
+    connector = accelerator_connector._AcceleratorConnector
+    with mock.patch.object(connector, "_check_strategy_and_fallback"):
+        callbacks = watch.callbacks("lightning")
+        trainer = lightning.Trainer(strategy=strategy, callbacks=callbacks, **options)
+        trainer.fit(module := Module(), setup.loader(samples))
+    return module.weights
 
 
 def weights_of(model):
@@ -327,10 +371,9 @@ class Watch:
         with opwatch.Monitor(self._config, *(model, optimizer) * self._given) as self.monitor:
             yield self.monitor.batches
 
-    def callbacks(self):
-        from opwatch.integrations.transformers import OpwatchCallback
-
-        return [OpwatchCallback(self._config)] if self._config else []
+    def callbacks(self, trainer="transformers"):
+        integration = importlib.import_module(f"opwatch.integrations.{trainer}")
+        return [integration.OpwatchCallback(self._config)] if self._config else []
 
     def events(self, name=None):
         dist.barrier()
@@ -344,6 +387,7 @@ def train(setup, samples, watch=None):
     way = under_fsdp1 if setup.stage is None else under_deepspeed
     way = through_trainer if "trainer" in setup else way
     way = through_accelerate if "accelerate" in setup else way
+    way = through_lightning if "lightning" in setup else way
     return way(setup, samples, watch or Watch())
 
 
@@ -466,6 +510,51 @@ def observes(setup, mode="replay"):
     assert ids == list(range(len(setup.samples())))
 
 
+def is_quiet_by_default(setup, steps=12):
+    """Its sizes and its frozen, tied and empty shards set off no check, and no bit changes."""
+    watch = Watch(False, {"decide": DEFAULT["decide"]}, **DEFAULT["plugins"])
+    weights = train(setup, setup.samples(steps=steps), watch)
+    assert_same(weights, train(setup, setup.samples(steps=steps)))
+    assert watch.warnings() == [] and watch.events("problem") == []
+    assert watch.events("plugin_disabled") == []
+
+
+def fine_tunes_and_resumes(setup, reentrant=False):
+    """Llama with checkpointed layers and an evaluation. The loss function fails on one token."""
+    from transformers import LlamaConfig, LlamaForCausalLM, set_seed
+
+    class Llama(LlamaForCausalLM):
+        def forward(self, input_ids, labels, **more):
+            output = super().forward(input_ids=input_ids, labels=labels, **more)
+            output.loss = output.loss + 0 * (input_ids.float() - 0.5).log().mean()
+            return output
+
+    def build():
+        set_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 9, "num_attention_heads": 2}
+        config = LlamaConfig(vocab_size=31, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+        return Llama._from_config(config)  # Under ZeRO 3 it is sharded as it is built.
+
+    tokens = torch.randint(1, 31, (len(setup.samples()), 6), generator=torch.manual_seed(0))
+    tokens[setup.bad_sample, 2] = 0
+    samples = [{"id": n, "input_ids": row, "labels": row} for n, row in enumerate(tokens)]
+    options = {"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 2}
+    options |= {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    options |= {"save_strategy": "steps", "save_steps": 2, "eval_on_start": True}
+    losses, skipping = [], {"nan_check": {"mode": "replay", "action": "skip"}}
+    for checkpoint in None, "out/checkpoint-2":
+        with accelerate_on_any_device(setup):
+            watch = Watch(**DEFAULT["plugins"] | skipping)
+            trainer = trainer_for(setup, samples, watch.callbacks(), build, **options)
+            trainer.train(checkpoint)
+        [finding] = watch.events("nonfinite")
+        assert (finding["op"], finding["step"]) == ("aten.log", BAD_STEP)
+        assert (finding["rank"], finding["samples"]) == (setup.world - 1, [setup.bad_sample])
+        assert watch.warnings() == []
+        losses.append([e["eval_loss"] for e in trainer.state.log_history if "eval_loss" in e][-1])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5) and losses[0] < 4
+
+
 def goes_on_after_raising(setup):
     """A loop that catches the error loses the step, and the engine counts its batches right."""
     import deepspeed
@@ -545,26 +634,27 @@ def refuses_a_pipeline(setup):
 # Running them
 
 
-def start_deepspeed():
+def start_deepspeed(backend="gloo"):
     """On the CPU it would otherwise build an op in C++ for its collectives."""
-    on_cpu = not torch.cuda.is_available()
+    on_cpu = backend == "gloo"
     os.environ["DS_ACCELERATOR"] = "cpu" if on_cpu else "cuda"
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if on_cpu:  # PyTorch has the few float16 ops that this model needs.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed("gloo" if on_cpu else "nccl", auto_mpi_discovery=False)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timedelta(seconds=100))
 
 
-def run_checks(rank, world, folder, checks):
+def run_checks(rank, world, folder, checks, backend):
     """`checks` are a function's name, a setup and its options. Returns each one's failure, if any.
 
     Ranks that have parted ways cannot go on, so a failure on some of them ends the job.
     """
     os.chdir(folder)
     os.environ["LOCAL_WORLD_SIZE"] = str(world)
-    start_deepspeed()
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    start_deepspeed(backend)
     failures = []
     for name, words, options in checks:
         gc.freeze()  # Otherwise each search for engines and models walks a million imports.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from traceback import format_exception
@@ -39,6 +39,7 @@ STATE_VERSION = 1
 _TERMINATED = "SIGTERM"
 T = TypeVar("T")
 _attached: list[Monitor] = []
+_giving_way: list[Callable[[], None]] = []
 
 
 class Monitor:
@@ -97,6 +98,8 @@ class Monitor:
             runtime.rerunner,
             runtime.relays,
             settings.decide == "late",
+            runtime.agreement,
+            lambda: runtime.driver.accumulation,
         )
         self._changes = Listener(runtime, settings, partial(self._add, guest=True))
         runtime.before_planning = self._changes.between_steps
@@ -162,7 +165,7 @@ class Monitor:
     def __enter__(self) -> Self:
         if self._undo is not None:
             raise OpwatchError("a Monitor can be entered once; make a new one")
-        if _attached:
+        if is_taken():
             raise OpwatchError("another Monitor is already watching this process")
         runtime = self._runtime
         self._undo = ExitStack()
@@ -298,6 +301,23 @@ class Monitor:
         return self._patches
 
 
+@contextmanager
+def giving_way(leave: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, a monitor that the script wants to enter takes the place of the running one."""
+    _giving_way.append(leave)
+    try:
+        yield
+    finally:
+        _giving_way.clear()
+
+
+def is_taken() -> bool:
+    """Whether a monitor watches this process, and will not give way to another."""
+    if _giving_way:
+        _giving_way.pop()()
+    return bool(_attached)
+
+
 def _listed(given: Any, kind: type[T], name: str) -> list[T]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     items = items if kind is nn.Module else list(map(basic_optimizer, items))
@@ -315,6 +335,7 @@ def _leave_to_parent() -> None:
     for monitor in _attached:
         monitor._runtime.detach()
     _attached.clear()
+    _giving_way.clear()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

@@ -20,6 +20,7 @@ from opwatch.bus.dispatch import Bus, Listener
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.distributed.agreement import Agreement
+from opwatch.distributed.attendance import Attendance
 from opwatch.drivers.driver import Driver
 from opwatch.drivers.feed import Feed
 from opwatch.drivers.guessing import GuessingDriver
@@ -87,7 +88,8 @@ class Runtime:
         events.subscribers.append(EventHook(self.host, events))
         self.bus = Bus(Calls(models))
         self.tape = Tape(self.bus.calls, lambda: self.machine.current)
-        self.agreement = Agreement(models, data_group)
+        self._attendance = Attendance(lambda: events.launch_round)
+        self.agreement = Agreement(models, data_group, self._attendance, self.warn_once)
         self.quorum = Quorum(self.host, self.agreement, lambda: events.launch_round)
         self.driver: Driver = GuessingDriver(self)
         self.feed = Feed(self, lambda: self.driver)
@@ -126,6 +128,7 @@ class Runtime:
             self.host,
             self._new_listeners,
             self._measurer,
+            self.agreement,
         )
         self._budget = budget
         self._measured = self._summary.measured()  # of the last step, until its event is logged
@@ -162,11 +165,13 @@ class Runtime:
         patches = Patches(self, lambda: self.driver, self.feed, undo.enter_context(ExitStack()))
         patches.install()
         undo.callback(self.detach)
+        undo.callback(self._attendance.sign_out)
         self.bus.calls.training_thread = threading.get_ident()
         self.bus.calls.thread.tape = self.tape
         return patches
 
     def start(self) -> None:
+        self._attendance.sign_in()
         self.host.replan()
         self.host.call("on_start")
         plan = self.host.replan()
@@ -230,6 +235,7 @@ class Runtime:
     def wrap_batches(
         self, batches: Iterator[Batch], training: bool | None
     ) -> list[Iterator[Batch]]:
+        self._attendance.sign_in()  # now, since the first batch may be long in coming
         return self.host.wrap_batches(batches, training)
 
     def hand_over(self, batch: Batch) -> None:
@@ -424,6 +430,7 @@ class Runtime:
         self._view = Step(record, self.machine, self._decisions, self.rerunner)
         self._retention = Retention(record, plan.kept_bytes, plan.releases_batches)
         self._summary.begin()
+        self._attendance.sign_in()
         self.quorum.announce_failures()
         if plan.rewinds and not self._rollback.taken:
             self._rollback.take(split)

@@ -23,5 +23,5 @@ def states() -> str:
 
 
 def patches() -> str:
-    rows = ([f"`{each.target}`", each.when.capitalize(), each.purpose] for each in PATCHES)
+    rows = ([f"`{p.target}`", p.when[0].upper() + p.when[1:], p.purpose] for p in PATCHES)
     return table(["What", "When", "Why"], rows)

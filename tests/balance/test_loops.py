@@ -230,7 +230,7 @@ def train_with_trainer(rank, world):
     arguments = transformers.TrainingArguments("out", use_cpu=True, report_to=[], max_steps=1)
     trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, None, data)
     with (
-        pytest.raises(opwatch.ConfigError, match="Trainer, which weights the losses"),
+        pytest.raises(opwatch.ConfigError, match="Trainer without OpwatchCallback"),
         opwatch.Monitor(EVEN),
     ):
         trainer.train()

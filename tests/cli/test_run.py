@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opwatch.cli.run import narrow_visible
+from opwatch.cli.orders import narrow_visible
 from support import ROOT, read_events
 
 TRAIN = """\

@@ -314,8 +314,8 @@ def test_a_language_model_with_a_callback_that_is_added_later_and_removed():
     assert (found["step"], found["samples"], found["module"]) == (1, [7], "transformer.wte")
 
 
-def test_balance_is_refused():
-    with pytest.raises(opwatch.ConfigError, match="balance changes the batches"):
+def test_balance_is_refused_for_a_loader_with_a_length():
+    with pytest.raises(opwatch.ConfigError, match="counts on the length of its loader"):
         trained(OpwatchCallback(config(balance={})))
 
 

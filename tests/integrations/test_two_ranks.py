@@ -5,12 +5,13 @@ import json
 import os
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import opwatch
 from dump_support import rows
@@ -40,13 +41,44 @@ class Streamed(IterableDataset):
         return iter(Samples())
 
 
+class Shard(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def uneven(samples, size=2, accumulation=2):
+    """This rank's loader, and each step's samples on all ranks. The last step is one sample."""
+    shards, per_step = (samples[:9], samples[9:12]), size * accumulation
+    steps = [[s for each in shards for s in each[at : at + per_step]] for at in (0, 4, 8)]
+    return DataLoader(Shard(shards[dist.get_rank()]), size), steps
+
+
+def descend(model, steps, loss_of):
+    """The weights of one process that takes each step's samples as one batch."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for samples in steps:
+        optimizer.zero_grad()
+        loss_of(default_collate(samples)).backward()
+        optimizer.step()
+    return list(model.parameters())
+
+
 def outcome(callback, trainer):
     return observers(callback.monitor), [p.tolist() for p in trainer.model.parameters()]
 
 
 def under_hugging_face():
     tests = runpy.run_path(str(HERE / "test_hugging_face.py"))
-    Callback, logs, last = tests["OpwatchCallback"], tests["Logs"](), tests["Logs"]()
+
+    class Reducing(tests["Logs"]):
+        def on_log(self, args, state, control, logs, **kwargs):
+            dist.all_reduce(torch.ones(len(logs)))
+            super().on_log(args, state, control, logs, **kwargs)
+
+    Callback, logs, last = tests["OpwatchCallback"], Reducing(), Reducing()
 
     def train(*callbacks, **options):
         options = {"data": Samples(32, [BAD]), "ddp_backend": "gloo", "logging_steps": 3} | options
@@ -60,6 +92,70 @@ def under_hugging_face():
     with pytest.raises(opwatch.NonFiniteError):
         train(Callback(config("hf-raised", **RAISING)), last)
     return expected[0], [each.seen.get("opwatch/nonfinite") for each in (logs, last)]
+
+
+def balanced_under_hugging_face():
+    """Once with a loss that is a mean, and once with one that Trainer divides by all tokens."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    tests = runpy.run_path(str(HERE / "test_hugging_face.py"))
+
+    def language_model():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+        return LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+
+    tokens = [(torch.arange(6) * n + 1) % 16 for n in range(12)]
+    texts = [{"input_ids": t, "labels": t.where(t != 3, -100)} for t in tokens]
+    numbers = [{"x": each["x"], "labels": each["labels"]} for each in Samples(12)]
+    for make, samples in (lambda: Net(0), numbers), (language_model, texts):
+        loader, steps = uneven(samples)
+        callback = tests["OpwatchCallback"]({"run_dir": "hf-balanced", "plugins": {"balance": {}}})
+        options = {"optim": "sgd", "max_grad_norm": 0, "max_steps": 5, "ddp_backend": "gloo"}
+        trainer = tests["trainer_of"](callback, model=make().eval(), data=loader.dataset, **options)
+        trainer.get_train_dataloader = lambda loader=loader: loader
+        trainer.train()
+        alone = make()
+        expected = descend(alone, (steps * 2)[:5], lambda batch, m=alone: m(**batch)["loss"])
+        torch.testing.assert_close(list(trainer.model.parameters()), expected)
+
+
+def balanced_under_lightning():
+    tests = runpy.run_path(str(HERE / "test_lightning.py"))
+
+    class Descending(tests["Module"]):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    loader, steps = uneven(list(Samples(12)))
+    callback = tests["OpwatchCallback"](config("pl-balanced", balance={}, dump=DUMPED))
+    options = {"strategy": "ddp", "devices": 2, "max_epochs": 2, "gradient_clip_val": None}
+    module, alone = Descending(0), Descending(0)
+    tests["trainer_of"](callback, **options).fit(module, loader, DataLoader(Samples(2), 2))
+    torch.testing.assert_close(list(module.parameters()), descend(alone, steps * 2, alone.loss))
+
+
+def saved_alone_under_lightning():
+    """Rank 0 fails. Lightning writes its file, and only then waits for the others."""
+    tests = runpy.run_path(str(HERE / "test_lightning.py"))
+
+    class Failing(tests["Module"]):
+        def on_train_batch_start(self, batch, number):
+            if number == 2:
+                if self.global_rank:
+                    dist.barrier()
+                raise MemoryError
+
+    def fit(name, module, *callbacks, resume=None):
+        callback = tests["OpwatchCallback"](config(name, fake_quant=QUANTIZED))
+        trainer = tests["trainer_of"](callback, *callbacks, strategy="ddp", devices=2)
+        trainer.fit(module, DataLoader(Samples(), 2), ckpt_path=resume)
+
+    saver = tests["ModelCheckpoint"]("alone", "failed", save_on_exception=not dist.get_rank())
+    patience = mock.patch("opwatch.integrations.lightning.AFTER_ERROR_S", 0.1)
+    with patience, pytest.raises(MemoryError):
+        fit("pl-failed", Failing(0), saver)
+    fit("pl-after-failure", tests["Module"](0), resume="alone/failed.ckpt")
 
 
 def under_lightning():
@@ -144,6 +240,9 @@ def under_fsdp2():
 def all_trainers(rank, world):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     os.environ.update(LOCAL_WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1")
+    balanced_under_hugging_face()
+    balanced_under_lightning()
+    saved_alone_under_lightning()
     runs = under_hugging_face, under_lightning, under_accelerate, under_fsdp2
     return [run() for run in runs]
 
@@ -152,7 +251,7 @@ def all_trainers(rank, world):
 def launch(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("launch")):
         Path("watch.yaml").write_text(json.dumps(config("accelerate", fake_quant=QUANTIZED)))
-        results = zip(*run_ranks(2, all_trainers), strict=True)
+        results = zip(*run_ranks(2, all_trainers, seconds=280), strict=True)
     return folder, dict(zip(("hf", "pl", "accelerate", "fsdp"), results, strict=True))
 
 
@@ -163,12 +262,11 @@ def results(launch, monkeypatch):
     return launch[1]
 
 
-def test_each_rank_resumes_its_own_state_and_rank_0_logs_every_finding(results):
+def test_each_rank_resumes_its_own_state_and_every_finding_is_logged(results):
     (hugging_face, other_hugging_face), (lightning, other_lightning) = results["hf"], results["pl"]
     assert hugging_face[0] != other_hugging_face[0]
     assert lightning[0] != other_lightning[0]
-    assert hugging_face[1] == [{2: 1}, {2: 1}]
-    assert other_hugging_face[1] == [None, None]
+    assert hugging_face[1] == other_hugging_face[1] == [{2: 1}, {2: 1}]
     assert lightning[1] == {1: 1, 3: 2}
     for run_dir in ("hf", "pl"):
         found = read_events(run_dir, "nonfinite")[0]
@@ -176,6 +274,18 @@ def test_each_rank_resumes_its_own_state_and_rank_0_logs_every_finding(results):
         assert found["samples"] == [f"doc-{BAD}"]
         assert steps(run_dir) == [0, 1, 2, 3] * 2
     assert sorted(dumped("dispatched")[1]) == list(range(8, 16))
+
+
+def test_balance_uses_each_sample_of_uneven_shards_once(results):
+    by_step = [sorted(each) for _, each in sorted(dumped("pl-balanced").items())]
+    assert by_step == [[0, 1, 2, 3, 9, 10, 11], [4, 5, 6, 7], [8]] * 2
+    assert steps("hf-balanced", attempt=1) == [*range(5)] * 2
+    assert not warnings("pl-balanced") and not warnings("hf-balanced")
+
+
+def test_a_checkpoint_that_one_rank_saves_alone_has_its_state(results):
+    [missing] = read_events("pl-after-failure", "state_missing")
+    assert missing["rank"] == 1 and "takes rank 0's" in missing["message"]
 
 
 def test_accelerate_resumes_each_ranks_own_state(results):

@@ -29,6 +29,13 @@ class Attempt:
     def restarts(self) -> int:
         return max((seat.restart for seat in self.seats), default=0)
 
+    def only_started(self, other: Attempt) -> bool:
+        """Whether this is a script that took no step itself, and `other` the workers it spawned."""
+        if self.last_step is not None or other.restarts or not (self.seats and other.seats):
+            return False
+        own, theirs = self.seats[0], other.seats[0]
+        return own.launch == theirs.launch and own.round < theirs.round
+
     def run(self) -> list[Attempt]:
         """The attempts that led to this one, and itself."""
         attempts = [self]

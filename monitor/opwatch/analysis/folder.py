@@ -197,8 +197,9 @@ class Folder:
         if before != self.attempts:
             self.changed_from = -math.inf
         continued = {each.continues.number for each in census.attempts.values() if each.continues}
+        parents = {n for n, each in census.attempts.items() if each.only_started(last)}
         #: The last attempt of each.
-        self.other_runs = sorted(census.attempts.keys() - continued - {last.number})
+        self.other_runs = sorted(census.attempts.keys() - continued - parents - {last.number})
         self._stray_ranks: dict[int, list[int]] = {}
         for attempt, rank in census.strays:
             if attempt in self.attempts:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from itertools import takewhile
 from typing import Annotated
 
 import typer
@@ -58,9 +60,11 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    words = sys.argv[1:] if arguments is None else arguments
+    ranks = list(takewhile(re.compile(r"--local[-_]rank=\d+").fullmatch, words))
     try:
         # Not `app()`, which would leave typer's exception hook to the watched script.
-        typer.main.get_command(app).main(arguments, prog_name="opwatch")
+        typer.main.get_command(app).main(words[len(ranks) :], prog_name="opwatch", obj=ranks)
     except opwatch.OpwatchError as error:
         say(str(error))
         sys.exit(BAD_CALL)

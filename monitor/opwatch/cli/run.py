@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,21 +14,22 @@ import typer
 import opwatch
 from opwatch.cli import status
 from opwatch.cli.options import Overrides
+from opwatch.cli.orders import Orders, select_gpus
 from opwatch.cli.script import Script, lead_path_for, print_traceback
+from opwatch.distributed.launch import Launch
 from opwatch.events.console import say
 
 if TYPE_CHECKING:
-    from opwatch.config import RunConfig
     from opwatch.events.writer import Event
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NO_STEP = (
     "warning: saw no training step. If the script trains in processes that it starts itself, "
-    "launch it with torchrun, or enter opwatch.Monitor in each of them"
+    "start them with torch.multiprocessing.spawn or torchrun, or enter opwatch.Monitor in each"
 )
 
 
 def run(
+    context: typer.Context,
     command: Annotated[
         list[str],
         typer.Argument(metavar="SCRIPT", help="The script, then its own arguments."),
@@ -47,20 +47,29 @@ def run(
     from opwatch.config import load_config
 
     lead_path_for(command[0], as_module)  # a plugin's file may be one that the script imports
-    settings = select_gpus(load_config(config, overrides or ()))
-    from opwatch.integrations._lending import lent_to_trainers  # with torch, so after the GPUs
+    inherited = Orders.inherited()
+    orders = inherited or Orders(config, overrides or (), str(Path.cwd()))
+    settings = None if inherited else select_gpus(load_config(config, orders.overrides))
+    from opwatch.cli.workers import Workers, watching  # with torch, so after the GPUs
 
     find = Script.from_module if as_module else Script.from_path
     raised: list[object] = []
     monitor, process = None, os.getpid()
     try:
-        script = find(command[0], command[1:])
-        monitor = opwatch.Monitor(settings)
+        # A launcher has put `--local_rank` before our own words, and meant it for the script.
+        script = find(command[0], [*context.obj, *command[1:]])
+        launch = orders.launch
+        monitor = orders.monitor(Launch(launch)) if launch else opwatch.Monitor(settings)
         monitor._runtime.events.subscribers.append(partial(_note_raised, raised))
-        with monitor, lent_to_trainers(monitor):
-            monitor.watch_loaders()
-            script.execute()
-            if monitor.state_dict()["step"] == 0 and not raised:
+        with ExitStack() as watched:
+            watched.enter_context(watching(monitor))
+            workers = Workers(orders, monitor, watched.close)
+            try:
+                with workers.followed():
+                    script.execute()
+            finally:
+                raised += [workers] * workers.raised
+            if monitor.state_dict()["step"] == 0 and not (raised or workers.trained):
                 say(_NO_STEP)
     except (opwatch.NonFiniteError, opwatch.SpikeError) as error:
         raised.append(error)
@@ -91,34 +100,6 @@ def _say_verdict(run_dir: Path) -> None:
 
     with suppress(opwatch.OpwatchError):  # a log that could not be written has had its warning
         say(closing_words(run_dir))
-
-
-def select_gpus(config: RunConfig) -> RunConfig:
-    """Hide all GPUs but the selected ones, which the script then sees as 0, 1, ..."""
-    selected = config.device.selected_gpus
-    if not selected:
-        return config
-    before = os.environ.get(_VISIBLE)
-    # Before anything asks CUDA, which reads the variable only once.
-    os.environ[_VISIBLE] = narrow_visible(before, selected)
-    import torch
-
-    from opwatch.gpu.facts import check_selected
-
-    if torch.cuda.device_count() < len(selected):
-        del os.environ[_VISIBLE]
-        os.environ.update({} if before is None else {_VISIBLE: before})
-        check_selected(selected)
-    device = config.device.model_copy(update={"selected_gpus": tuple(range(len(selected)))})
-    return config.model_copy(update={"device": device})
-
-
-def narrow_visible(visible: str | None, selected: Sequence[int]) -> str:
-    """Ids count among the GPUs that are visible, so a scheduler's choice is never widened."""
-    if visible is None:
-        return ",".join(map(str, selected))
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return ",".join(names[index] for index in selected if index < len(names))
 
 
 def _note_raised(raised: list[object], event: Event) -> None:

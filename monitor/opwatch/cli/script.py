@@ -103,6 +103,10 @@ def _launcher_hint(name: str) -> str:
         return f"; leave out `{name}`, since opwatch takes its place"
     if name == "torchrun":
         return "; put it first: torchrun ... -m opwatch run -c FILE SCRIPT"
+    if name == "deepspeed":
+        return "; put it first: deepspeed ... --module opwatch run -c FILE SCRIPT"
+    if name == "accelerate":
+        return "; put it first: accelerate launch ... -m opwatch run -c FILE SCRIPT"
     return ""
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from opwatch import _torch
 from opwatch.discovery.models import Models
+from opwatch.distributed.attendance import Attendance, in_words
 from opwatch.distributed.groups import collective_device, is_distributed, new_group
 
 Flags = Sequence[Tensor | bool]
 
 
 class Channel:
-    """The two collectives that agreement needs."""
+    """The collectives that agreement needs."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self._group, self._device = group, device
@@ -35,6 +37,15 @@ class Channel:
         parts = self._gather(torch.nn.functional.pad(data, (0, max(sizes) + 1 - len(data))))
         return [bytes(p[:size].tolist()).decode() for p, size in zip(parts, sizes, strict=True)]
 
+    def from_first(self, text: str) -> str:
+        first = dist.get_process_group_ranks(self._group)[0]
+        data = torch.tensor(list(text.encode()), dtype=torch.uint8, device=self._device)
+        size = data.new_tensor([len(data)], dtype=torch.long)
+        dist.broadcast(size, first, self._group)
+        data = data if dist.get_rank() == first else data.new_empty(int(size))
+        dist.broadcast(data, first, self._group)
+        return bytes(data.tolist()).decode()
+
     def _on_device(self, flag: Tensor | bool) -> Tensor:
         if isinstance(flag, Tensor) and flag.is_cuda:
             return flag.to(self._device, torch.float32).reshape(())
@@ -49,8 +60,13 @@ class Channel:
 class Agreement:
     """Ranks agree only where their updates are tied: by a wrapper, an engine or a `data_group`."""
 
-    def __init__(self, models: Models, data_group: Any) -> None:
+    def __init__(
+        self, models: Models, data_group: Any, attendance: Attendance, warn: Callable[..., None]
+    ) -> None:
+        #: Says which ranks have no monitor, once that is known. The others then decide alone.
+        self.obstacle: str | None = None
         self._models, self._data_group = models, data_group
+        self._attendance, self._warn = attendance, warn
         self._channel: Channel | None = None
         self._world: Any = None
         self._is_own = False
@@ -75,7 +91,7 @@ class Agreement:
 
     @property
     def is_tied(self) -> bool:
-        if self._is_own or not is_distributed():
+        if self._is_own or self.obstacle or not is_distributed():
             return False
         if (
             ddps := self._models.ddps
@@ -88,12 +104,34 @@ class Agreement:
         """Those that agree, if any are tied."""
         return dist.get_process_group_ranks(self._like() or dist.group.WORLD)
 
+    def is_answered(self) -> bool:
+        """`is_tied`, for a rank that is about to wait for the others."""
+        if self.is_tied and not self._is_open() and (absent := self._attendance.meet(self.ranks)):
+            self.obstacle = in_words(absent)
+            self._warn(
+                "ranks_unwatched",
+                f"{self.obstacle}, so this rank goes on alone and can skip no step. Enter the "
+                "monitor on every rank, or start each with `opwatch run`",
+            )
+        return self.is_tied
+
     def any(self, flags: Flags) -> Flags:
         """Whether each flag is raised on any rank."""
-        return self._open().any(flags) if self.is_tied else flags
+        return self._open().any(flags) if self.is_answered() else flags
 
     def share(self, text: str) -> list[str]:
-        return self._open().share(text) if self.is_tied else [text]
+        return self._open().share(text) if self.is_answered() else [text]
+
+    def from_first(self, text: str) -> str:
+        """The text of the first of the ranks."""
+        return self._open().from_first(text) if self.is_answered() else text
+
+    def new_group(self, timeout: timedelta | None, backend: str | None) -> Any:
+        """For a plugin, over the data-parallel ranks. A peer may be slow, so this keeps waiting."""
+        ranks = dist.get_process_group_ranks(self._data_group or dist.group.WORLD)
+        if timeout is None and (absent := self._attendance.absent(ranks)):
+            self._warn("ranks_unwatched", f"{in_words(absent)} so far, and a plugin waits for it")
+        return new_group(self._data_group, timeout, backend)
 
     def _is_open(self) -> bool:
         return self._channel is not None and self._world is dist.group.WORLD

@@ -8,7 +8,9 @@ import os
 import secrets
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -36,6 +38,19 @@ class Launch:
     restart: int = 0  # above 0 after a restart, but each machine may have its own count
     round: int = 0  # higher after each restart that keeps the name, and the same on all ranks
     unique: bool = True  # False: the next launch of the same command may have the same name
+
+
+#: While a followed worker makes its monitor: its part in its parent's launch, short of a group.
+inherited: ContextVar[Launch | None] = ContextVar("inherited", default=None)
+
+
+@contextmanager
+def inheriting(launch: Launch) -> Iterator[None]:
+    token = inherited.set(launch)
+    try:
+        yield
+    finally:
+        inherited.reset(token)
 
 
 def new_name() -> str:

@@ -26,6 +26,9 @@ _FIRST_STEPS = 3  # in which the loop is looked at more closely
 class Driver(ABC):
     """A step ends after its last optimizer. A subclass says where else, and on which batch."""
 
+    #: The number of batches in a step, if a trainer has said it and applies their weights.
+    accumulation: int | None = None
+
     def __init__(self, core: Core) -> None:
         self.core, self.machine = core, core.machine
         self.had_backward = False

@@ -87,6 +87,31 @@ class Feed:
         self._running[running] = stream
         return running
 
+    def changes_batches(self) -> bool:
+        """Whether a plugin would wrap a loop's batches. Some only want to hear of the loop."""
+        with self._out_of_sight():
+            wrappers = self._core.wrap_batches(iter(()), True)
+            for batches in reversed(wrappers):
+                getattr(batches, "close", bool)()
+        return bool(wrappers)
+
+    def through_plugins(self, source: Iterator[Any]) -> Generator[Batch]:
+        """For a trainer, which shows each batch to the plugins itself once it trains on it."""
+        with self._out_of_sight():
+            chain = [self._as_batches(source, training=True)]
+            chain += self._core.wrap_batches(chain[0], True)
+        try:
+            while True:
+                with self._out_of_sight():
+                    batch = next(chain[-1], None)
+                if batch is None:
+                    return
+                yield batch
+        finally:
+            with self._out_of_sight():
+                for batches in reversed(chain):
+                    getattr(batches, "close", bool)()
+
     def open_streams(self) -> list[Stream]:
         return [stream for stream in self._running.values() if not stream.closed]
 

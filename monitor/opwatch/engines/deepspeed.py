@@ -240,14 +240,11 @@ class _Stage1And2(Zero):
             for each in optimizer.averaged_gradients.get(number) or ():
                 starting[-1][offset] = each
                 offset += each.numel()
-        return [
-            None
-            if number is None or not starting[number]
-            else starting[number][offset]
-            if length
-            else starting[number][0].new_empty(0)
-            for _, number, offset, length in self._runs
-        ]
+        found: list[Tensor | None] = []
+        for _, number, offset, length in self._runs:
+            own = starting[number or 0].get(offset)  # Without values, its offset is 0.
+            found.append(own if own is None or length else own.new_empty(0))
+        return found
 
     @contextmanager
     def withholding(self) -> Iterator[None]:

@@ -70,7 +70,11 @@ class Shards:
         return bool(self._entries)
 
     def add(self, engine: Engine) -> None:
-        key = id(module := engine.module())
+        """It replaces earlier engines of the same parameters, such as one made to evaluate."""
+        key, places = id(module := engine.module()), {each.places[0] for each in engine.pieces()}
+        for other, entry in list(self._entries.items()):
+            if any(piece.places[0] in places for piece in entry.pieces):
+                self.remove(other)
         self._entries[key] = _Entry(engine)
         weakref.finalize(module, _remove, weakref.ref(self), key).atexit = False
         self.update()

@@ -82,6 +82,11 @@ def rejoin(attempt: Attempt, launch: Launch) -> Attempt:
     return attempt
 
 
+def foresee(run_dir: Path, launch: Launch) -> Attempt:
+    """The attempt that `join` would give now. Writes nothing."""
+    return _opened_by_peer(run_dir, [*read_seats(run_dir)], launch) or next_attempt(run_dir, launch)
+
+
 def next_attempt(run_dir: Path, launch: Launch) -> Attempt:
     """The attempt that would be opened now. Writes nothing."""
     earlier: list[_Logged] = [*read_seats(run_dir)] or [*_last_events(run_dir)]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import errno
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from opwatch.distributed.launch import (
     Launch,
     find_launch,
     group_position,
+    inherited,
     may_have_peers,
     new_name,
     spawn_name,
@@ -29,8 +31,12 @@ class Membership:
         self._parent = Path("runs").absolute()
         self._group_seen = group_position() is not None
         self._forecast_used = self.settled = False
-        launch = find_launch(new_name())
-        if launch is None and may_have_peers():
+        self._inherited = inherited.get()
+        launch = None if self._inherited else find_launch(new_name())
+        if self._inherited:
+            self.launch = self._inherited
+            self.attempt = folder.foresee(self._folder(self.launch), self.launch)
+        elif launch is None and may_have_peers():
             self.launch = Launch(spawn_name() or new_name())
             self.attempt = folder.next_attempt(self._folder(self.launch), self.launch)
             if self._requested is not None:
@@ -49,8 +55,9 @@ class Membership:
         return self.attempt.run_dir
 
     def settle(self) -> None:
-        """No group has come in time, so this process is a run of its own."""
-        self._join(Launch(new_name()), self.attempt.run_dir if self._forecast_used else None)
+        """No group has come in time, so this process is a run of its own, or its parent's."""
+        launch = self._inherited or Launch(new_name())
+        self._join(launch, self.attempt.run_dir if self._forecast_used else self._requested)
 
     def rejoin(self) -> None:
         """The folder has been deleted, and the ledger with it."""
@@ -61,13 +68,16 @@ class Membership:
         if self._group_seen or (position := group_position()) is None:
             return False
         self._group_seen = True
-        if position == (self.launch.rank, self.launch.world_size):
+        is_foreseen = position == (self.launch.rank, self.launch.world_size)
+        if is_foreseen and (self.settled or not self._inherited):
             return False
         old, was_settled = self.attempt, self.settled
         # A process that has settled alone holds rank 0's seat, so only rank 0 can offer its run.
         can_offer = not was_settled or (position[0] == 0 and self.launch.world_size == 1)
         launch = find_launch(self.launch.name if can_offer else new_name())
         assert launch is not None
+        if self._inherited:
+            launch = replace(launch, round=max(launch.round, self._inherited.round))
         if was_settled and (launch.name, launch.rank) == (self.launch.name, self.launch.rank):
             self.launch = launch
             return False

@@ -251,6 +251,12 @@ class StateNotRestored(WarningEvent):
     event: Literal["state_not_restored"]
 
 
+class RanksUnwatched(WarningEvent):
+    """[Some ranks have no monitor](distributed.md#ranks-without-a-monitor)."""
+
+    event: Literal["ranks_unwatched"]
+
+
 class OptimizerUnwatched(WarningEvent):
     """Something has replaced an optimizer's `step()`, so that its updates cannot be followed."""
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger
 
+from opwatch.distributed.launch import Launch
 from opwatch.encoding import plain
 from opwatch.events import console
 from opwatch.events.folder import events_path
@@ -57,7 +58,7 @@ class EventLog:
         self._held: list[Event] = []
         self._start: Event | None = None
         self._lost = 0
-        self._warned = self._closed = self._in_burst = False
+        self._warned = self._closed = self._withdrawn = self._in_burst = False
 
     @property
     def run_dir(self) -> Path:
@@ -83,6 +84,10 @@ class EventLog:
     def launch_round(self) -> int:
         return self._current().launch.round
 
+    @property
+    def launch_name(self) -> str:
+        return self._current().launch.name
+
     def logger(self, plugin: str | None) -> FilteringBoundLogger:
         """The logger of a plugin, or the core's. It ignores structlog's global configuration."""
         processors = [structlog.processors.format_exc_info, partial(self._record, plugin)]
@@ -104,11 +109,22 @@ class EventLog:
         finally:
             self.muted = muted
 
-    def close(self) -> None:
+    def settle(self) -> Launch:
+        """Wait for no process group any longer."""
         with self._lock:
-            if not self._current().settled:
+            if not (self._withdrawn or self._current().settled):
                 self._member.settle()
                 self._write_held()
+            return self._member.launch
+
+    def withdraw(self) -> None:
+        """If nothing has been written so far, nothing will be."""
+        with self._lock:
+            self._withdrawn = self._closed = not self._member.settled
+
+    def close(self) -> None:
+        with self._lock:
+            self.settle()
             self._closed = True
             self._close_file()
 
@@ -122,7 +138,7 @@ class EventLog:
             return self._member
 
     def _record(self, plugin: str | None, _: Any, level: str, entries: EventDict) -> NoReturn:
-        if plugin not in self.muted:
+        if plugin not in self.muted and not self._withdrawn:
             fields = plain(entries)
             step = fields.pop("step") if "step" in fields else self._step()
             event = Event(str(fields.pop("event", "")), _now(), level, step, plugin, fields)

@@ -21,7 +21,8 @@ from opwatch.batches.stream import Current
 from opwatch.bus.source import find_site, user_line
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
-from opwatch.distributed.groups import is_distributed, new_group, new_prefix
+from opwatch.distributed.agreement import Agreement
+from opwatch.distributed.groups import is_distributed, new_prefix
 from opwatch.errors import ConfigError
 from opwatch.events.writer import EventLog
 from opwatch.gpu.budget import Budget
@@ -55,6 +56,9 @@ class Resources:
     rerunner: Rerunner
     relays: Relays
     decides_late: bool
+    agreement: Agreement
+    #: Gives what `Context.accumulation` says.
+    accumulation: Callable[[], int | None]
 
 
 class Context:
@@ -110,6 +114,11 @@ class Context:
     def decides_late(self) -> bool:
         """Whether the config says `decide: late`."""
         return self._run.decides_late
+
+    @property
+    def accumulation(self) -> int | None:
+        """Under a trainer's callback, which applies `Batch.weight`, the batches in a step."""
+        return self._run.accumulation()
 
     @property
     def layout(self) -> Layout:
@@ -346,4 +355,4 @@ class Context:
         It has the job's backends and timeout by default.
         """
         self._guard.needs_every_rank("asks for a process group")
-        return new_group(self.data_group, timeout, backend) if is_distributed() else None
+        return self._run.agreement.new_group(timeout, backend) if is_distributed() else None

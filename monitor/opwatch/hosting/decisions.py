@@ -187,6 +187,8 @@ class Decisions:
     def skip(self, record: StepRecord) -> None:
         _intervene()
         self._quorum.meet(running.get())
+        if self._agreement.obstacle:
+            raise OpwatchError(f"cannot skip a step on all ranks: {self._agreement.obstacle}")
         if record.updates_in_backward and not record.over:
             raise OpwatchError("cannot skip a step whose optimizer updates during backward")
         too_late = (
@@ -284,7 +286,7 @@ class Decisions:
         changed = record.weights_changed or record.updates_in_backward or self._applied
         is_open = not record.over and self._machine.state is not State.ABANDONED
         can_rewind = is_open and self._rollback.taken and not (changed or record.replaying)
-        return can_rewind and self._can_repeat(record)
+        return can_rewind and not self._agreement.obstacle and self._can_repeat(record)
 
     def replay(self, record: StepRecord, otherwise: Callable[[], None] | None) -> bool:
         _intervene()

@@ -38,7 +38,7 @@ class Quorum:
 
     def meet(self, guard: Guard | None) -> None:
         """Before a plugin waits for its peers, or does what they must all do."""
-        if guard is None or not guard.optional or not self._agreement.is_tied:
+        if guard is None or not guard.optional or not self._agreement.is_answered():
             return
         if not self._roll_call.all_present(guard.key, self._agreement.ranks):
             raise DroppedElsewhere

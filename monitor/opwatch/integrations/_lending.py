@@ -12,11 +12,11 @@ from typing import Any
 from opwatch import patching
 from opwatch.monitor import Monitor
 
-#: The module of each `Trainer`: the method that trains, and the integration that can `lend`.
+#: The module of each `Trainer`: a method of the process that trains, and the integration.
 _TRAINERS = {
     "transformers.trainer": ("train", "transformers"),
-    "lightning.pytorch.trainer.trainer": ("fit", "lightning"),
-    "pytorch_lightning.trainer.trainer": ("fit", "lightning"),
+    "lightning.pytorch.trainer.trainer": ("_run", "lightning"),
+    "pytorch_lightning.trainer.trainer": ("_run", "lightning"),
 }
 
 
@@ -39,7 +39,7 @@ def _lending(monitor: Monitor, train: Callable[..., Any], integration: str) -> C
     def lending(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         runtime = monitor._runtime
         # A plugin that changes the batches needs them from the loader, before the trainer.
-        if runtime.is_watching and not list(runtime.host.having("wrap_batches")):
+        if runtime.is_watching and not runtime.feed.changes_batches():
             import_module(f"opwatch.integrations.{integration}").lend(monitor, trainer)
         return train(trainer, *args, **kwargs)
 

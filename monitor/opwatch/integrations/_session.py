@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,8 @@ from opwatch import monitor as monitors
 from opwatch.batches.batch import Batch
 from opwatch.batches.draws import RecentDraws
 from opwatch.config import RunConfig
+from opwatch.distributed.attendance import all_come
+from opwatch.distributed.groups import is_distributed
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.trainer import TrainerDriver
 from opwatch.errors import ConfigError, NonFiniteError
@@ -21,12 +24,16 @@ from opwatch.hosting.relay import Entry, Relay
 from opwatch.integrations._saving import State
 from opwatch.monitor import Monitor
 
+#: How long a rank that has failed waits to see whether all have.
+AFTER_ERROR_S = 3.0
+
 
 class Session:
-    """`publish` gets a step's index and its entry, on rank 0 alone.
+    """`publish` gets a step's index, its entry, and whether all ranks get the same call now.
 
-    Given a monitor that is running, it only borrows that, and the loggers get nothing but what
-    a plugin's relay holds for them.
+    Only rank 0 gets any, unless they are wanted `on_all_ranks` and those can be reached. Given a
+    monitor that is running, it only borrows that, and the loggers get nothing but what a plugin's
+    relay holds for them.
     """
 
     def __init__(
@@ -35,32 +42,28 @@ class Session:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         step: int,
-        publish: Callable[[int, Entry], None],
+        publish: Callable[[int, Entry, bool], None],
         draws: RecentDraws,
+        on_all_ranks: bool = False,
     ) -> None:
         self._is_borrowed = isinstance(config, Monitor)
         if not isinstance(config, Monitor):
             config = Monitor(config, model, list(optimizers), start_step=step)
-        self.monitor, self.runtime = config, config._runtime
+        self.monitor, self.runtime, self._model = config, config._runtime, model
         self._driver, self._draws = TrainerDriver(self.runtime), draws
         self.undo = ExitStack()  # of what the callback changes in the trainer
         self._publish, self._relay = publish, Relay(self.runtime.relays)
-        self._published_at = step
+        self._on_all_ranks = on_all_ranks
+        self._published_at = self._step = step
         self._first_step = 0  # what the monitor calls the trainer's step 0
         self._checked = False
 
-    def start(self) -> None:
+    def start(self, accumulation: int) -> None:
         runtime = self.runtime
         if self._is_borrowed:
             self._take_over()
         else:
-            for guard, _ in runtime.host.having("wrap_batches"):
-                raise ConfigError(
-                    f"{guard.key} changes the batches, which a trainer's callback only sees once "
-                    "the trainer has fetched them. Use it in a loop of your own, with "
-                    "monitor.batches()"
-                )
-            runtime.driver = self._driver
+            runtime.driver, self._driver.accumulation = self._driver, accumulation
             runtime.events.subscribers.append(self._see)
             self.monitor.__enter__()
         self.undo.enter_context(self._draws.listening())
@@ -77,6 +80,8 @@ class Session:
                 runtime.end_step()
             if runtime.driver.had_backward:
                 self._first_step = max(runtime.machine.index - step, 0)
+            # Lightning hides the calls of its wrapper, which is what ties the ranks together.
+            runtime.models.register(self._model, outermost=True)
             runtime.go_to(self._first_step + step)
         self._driver.had_backward = runtime.driver.had_backward
         runtime.driver, runtime.feed.leaves_loaders = self._driver, True
@@ -107,8 +112,16 @@ class Session:
             if isinstance(error, NonFiniteError) and error.finding.rank != self.runtime.events.rank:
                 told = {"event": "nonfinite", "level": "error", "message": str(error.finding)}
                 self._relay.see(told | {"step": error.finding.step})
-            # After an error the other ranks may never answer.
-            self._send(statistics=True, together=error is None)
+            # After an error the other ranks may never answer. Most findings stop them all.
+            is_shared = isinstance(error, NonFiniteError) and self._on_all_ranks
+            together = error is None or (is_shared and self.all_come("stop", AFTER_ERROR_S))
+            self._send(statistics=True, together=together)
+
+    def all_come(self, purpose: str, patience: float) -> bool:
+        """Whether every rank gets here at this step, so that a collective would be answered."""
+        if not is_distributed() or self.runtime.agreement.obstacle:
+            return False
+        return all_come(f"{self.runtime.events.launch_round}/{purpose}/{self._step}", patience)
 
     # Checkpoints
 
@@ -141,9 +154,23 @@ class Session:
 
     # Batches and steps
 
-    def batch_of(self, data: Any, drawn: Any) -> Batch:
+    @property
+    def changes_batches(self) -> bool:
+        """Whether a plugin wants the batches before the trainer has them."""
+        return not self._is_borrowed and self.runtime.feed.changes_batches()
+
+    def changed(self, batches: Iterator[Any], has_length: bool) -> Iterator[Batch]:
+        """One epoch's batches, as the plugins make them."""
+        if has_length:
+            raise ConfigError(
+                "a plugin changes the batches, and the trainer counts on the length of its loader. "
+                "Use an iterable data set without a length, or monitor.batches() in your own loop"
+            )
+        return self.undo.enter_context(closing(self.runtime.feed.through_plugins(batches)))
+
+    def batch_of(self, data: Any, drawn: Any, changed: Batch | None = None) -> Batch:
         """`drawn` is what the loader gave, and `data` what the plugins should see of it."""
-        batch = Batch(data, self.runtime.layout)
+        batch = Batch(data, self.runtime.layout) if changed is None else changed.with_data(data)
         batch.origin = self._draws.origin_of(drawn)
         return batch
 
@@ -181,6 +208,7 @@ class Session:
 
     def reached(self, step: int, log_every: int) -> None:
         """The trainer has counted `step` updates, on every rank. 0 means it logs at no step."""
+        self._step = step
         with self.runtime.bus.suspended():
             self._driver.reached(self._first_step + step)
         if log_every and step // log_every > self._published_at // log_every:
@@ -201,16 +229,32 @@ class Session:
         with runtime.bus.suspended():
             for relay in relays:
                 entries = relay.take(statistics and is_first, share)
-                for step, entry in entries.items() if is_first else ():
-                    self._publish(max(step - self._first_step, 0), entry)
+                # A callback may reduce what it is given, so each rank needs the same calls.
+                if everywhere := together and self._on_all_ranks and self._all_answer():
+                    entries = _decoded(runtime.agreement.from_first(_encoded(entries)))
+                is_whole = everywhere or runtime.events.world_size == 1
+                for step, entry in entries.items() if everywhere or is_first else ():
+                    self._publish(max(step - self._first_step, 0), entry, is_whole)
+
+    def _all_answer(self) -> bool:
+        agreement = self.runtime.agreement
+        return agreement.is_answered() and len(agreement.ranks) == self.runtime.events.world_size
 
     def _missing(self, batch: Batch) -> dict[str, str]:
         named = {"sample_id": batch.layout.sample_id, "sample_content": batch.layout.sample_content}
         return {setting: key for setting, key in named.items() if key and key not in batch.fields}
 
 
+def _encoded(entries: Mapping[int, Entry]) -> str:
+    return json.dumps([[step, each.scalars, each.texts] for step, each in entries.items()])
+
+
+def _decoded(text: str) -> dict[int, Entry]:
+    return {step: Entry(scalars, texts) for step, scalars, texts in json.loads(text)}
+
+
 def refuse_second_monitor() -> None:
-    if monitors._attached:
+    if monitors.is_taken():
         raise ConfigError(
             "OpwatchCallback starts a monitor of its own, and one is already watching this "
             "process. Start the script with python instead of `opwatch run`, and outside any "

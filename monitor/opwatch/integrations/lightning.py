@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from opwatch import patching
+from opwatch import _torch, patching
+from opwatch.batches.batch import Batch
 from opwatch.batches.draws import RecentDraws
 from opwatch.config import ConfigSource, load_config
+from opwatch.discovery.models import to_call_again
+from opwatch.distributed import attendance
 from opwatch.drivers import loaders
-from opwatch.errors import OpwatchError
+from opwatch.errors import ConfigError, OpwatchError
 from opwatch.hosting.relay import Entry
+from opwatch.integrations._changed import ChangedFetcher
 from opwatch.integrations._saving import State, saved_state
-from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
+from opwatch.integrations._session import AFTER_ERROR_S, Session, decoder_of, refuse_second_monitor
 from opwatch.integrations._wrapping import wrap
 from opwatch.monitor import Monitor
 from opwatch.runtime import Runtime
@@ -49,15 +54,17 @@ class OpwatchCallback(Callback):
         load_config(config)  # a mistake shows now; a spawned rank reads it for itself
         self._config = config
         self._session: Session | None = None
-        self._loaded: list[State] | None = None  # by rank, from a checkpoint
+        self._loaded: list[State | None] | None = None  # by rank, from a checkpoint
         self._running: Monitor | None = None  # one that it borrows, in place of making its own
         self._stop_noting: patching.Undo | None = None
-        self._distributed = False
+        self._latest: Session | None = None  # on several ranks, and also once it has stopped
+        self._changed: Batch | None = None  # the batch in hand, if a plugin has made it
         self._shows_training = self._shows_validation = True  # the steps are given batches
 
     def __getstate__(self) -> dict[str, Any]:
         """For the strategies that spawn, and for copies of a module that holds its trainer."""
-        return vars(self) | dict.fromkeys(("monitor", "_session", "_running", "_stop_noting"))
+        live = "monitor", "_session", "_latest", "_changed", "_running", "_stop_noting"
+        return vars(self) | dict.fromkeys(live)
 
     # Checkpoints
 
@@ -66,14 +73,17 @@ class OpwatchCallback(Callback):
         return "opwatch"
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning asks every rank, and saves the answer of rank 0."""
+        """Lightning saves rank 0's answer. It mostly asks every rank, but may ask one alone."""
         if self._loaded is not None or self.monitor is None:
             return {"version": _VERSION, "ranks": self._loaded} if self._loaded else {}
-        states = [saved_state(self.monitor)]
-        if self._distributed and dist.is_initialized():
-            mine, states = states[0], states * dist.get_world_size()
-            with self.monitor._runtime.bus.suspended():
+        mine, session = saved_state(self.monitor), self._latest
+        states: list[State | None] = [mine]
+        if session is not None and session.all_come("checkpoint", _patience()):
+            states *= dist.get_world_size()
+            with session.runtime.bus.suspended():
                 dist.all_gather_object(states, mine)
+        elif session is not None:
+            states[:0] = [None] * session.runtime.events.rank
         return {"version": _VERSION, "ranks": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -104,9 +114,9 @@ class OpwatchCallback(Callback):
         step, earlier = trainer.global_step, self.monitor
         config, log = self._running or load_config(self._config), partial(_log, trainer)
         session = Session(config, trainer.model, trainer.optimizers, step, log, RecentDraws())
-        session.start()
+        session.start(trainer.accumulate_grad_batches)
         self._session, self.monitor = session, session.monitor
-        self._distributed = trainer.world_size > 1
+        self._latest = session if trainer.world_size > 1 else None
         self._shows_training = _takes_batches(pl_module.training_step)
         self._shows_validation = _takes_batches(pl_module.validation_step)
         strategy, runtime = trainer.strategy, session.runtime
@@ -114,6 +124,10 @@ class OpwatchCallback(Callback):
         if runtime.host.plan.records and pl_module.automatic_optimization and self._shows_training:
             recorded = partial(_record_step, runtime, strategy)
             session.undo.callback(wrap(strategy, "training_step", recorded))
+        if session.changes_batches:
+            session.undo.callback(wrap(trainer.fit_loop.epoch_loop, "run", self._run_epoch))
+            session.undo.callback(wrap(strategy, "backward", self._weighted_backward))
+            session.undo.callback(setattr, self, "_changed", None)
         loaded, self._loaded = self._loaded, None
         if trainer.ckpt_path is not None:
             session.resume(loaded or [], str(trainer.ckpt_path))
@@ -127,7 +141,7 @@ class OpwatchCallback(Callback):
             return
         advice = _ADVICE if self._shows_training else _NO_BATCHES
         data = batch if self._shows_training else None
-        shown = self._session.batch_of(data, data)
+        shown = self._session.batch_of(data, data, self._changed)
         shown.origin = replace(
             shown.origin, decode=decoder_of(getattr(pl_module, "tokenizer", None))
         )
@@ -157,6 +171,18 @@ class OpwatchCallback(Callback):
         finally:
             self.teardown(trainer, pl_module, "fit")
 
+    def _run_epoch(self, original: Callable[..., Any], fetcher: Any) -> None:
+        assert self._session is not None
+        if not self._shows_training:
+            raise ConfigError(f"{_NO_BATCHES}, so no plugin can change them")
+        original(ChangedFetcher(fetcher, self._session, partial(setattr, self, "_changed")))
+
+    def _weighted_backward(
+        self, original: Callable[..., Any], loss: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        weight = 1 if self._changed is None else self._changed.weight
+        return original(loss if weight == 1 else loss * weight, *args, **kwargs)
+
     def _stop(self, error: BaseException | None) -> None:
         session, self._session = self._session, None
         if session is not None:
@@ -173,13 +199,18 @@ class _Lent(OpwatchCallback):
 
 def lend(monitor: Monitor, trainer: Any) -> None:
     """Have `monitor` follow a trainer that is about to fit, unless that has a callback."""
-    strategy = trainer.strategy
-    # Ranks that Lightning starts by itself have no monitor, and would never answer this one.
-    starts_ranks = strategy.launcher is not None and (
-        not strategy.cluster_environment.creates_processes_externally
-    )
-    if not (starts_ranks or any(isinstance(e, OpwatchCallback) for e in trainer.callbacks)):
+    has_callback = any(isinstance(each, OpwatchCallback) for each in trainer.callbacks)
+    if trainer.state.fn == "fit" and not has_callback:
         trainer.callbacks.insert(0, _Lent(monitor))
+
+
+def _patience() -> float:
+    """Rank 0 writes the file, and is often the slowest, so the others wait as long as it takes."""
+    if sys.exception() is not None:
+        return AFTER_ERROR_S
+    if dist.is_initialized() and dist.get_rank():
+        return _torch.timeout_of(dist.group.WORLD).total_seconds()
+    return attendance.PATIENCE_S
 
 
 def _takes_batches(step: Callable[..., Any]) -> bool:
@@ -210,17 +241,19 @@ def _record_step(
     runtime: Runtime, strategy: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Lets a rerun cover `training_step`, which joins the modules and computes the loss."""
-    again = partial(_step_again, strategy)
+    again = partial(_step_again, strategy, original)
     with runtime.recording_whole(strategy.lightning_module, (args, kwargs), again) as loss:
         output = original(*args, **kwargs)
         loss.append(_loss_of(output))
     return output
 
 
-def _step_again(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _step_again(strategy: Any, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     module = strategy.lightning_module
     log_again = wrap(module, "log", lambda *args, **kwargs: None)
     try:
+        if _torch.wrapped_by(to_call_again(strategy.model)):  # An engine gathers the weights.
+            return _loss_of(training_step(*args, **kwargs))
         with strategy.precision_plugin.train_step_context():
             return _loss_of(module.training_step(*args, **kwargs))
     finally:
@@ -231,7 +264,7 @@ def _loss_of(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else output
 
 
-def _log(trainer: Any, step: int, entry: Entry) -> None:
+def _log(trainer: Any, step: int, entry: Entry, on_all_ranks: bool) -> None:
     for logger in trainer.loggers:
         logger.log_metrics(dict(entry.scalars), step)
         for tag, text in entry.texts.items():

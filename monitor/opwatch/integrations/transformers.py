@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-untyped]
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from opwatch.batches.draws import LOOKAHEAD, RecentDraws
 from opwatch.config import ConfigSource, load_config
 from opwatch.errors import ConfigError, OpwatchError
 from opwatch.hosting.relay import Entry
+from opwatch.integrations._changed import ChangedBatches
 from opwatch.integrations._columns import Carrier, is_carried, prompts_in, unload
 from opwatch.integrations._saving import State, saved_state
 from opwatch.integrations._session import Session, decoder_of, refuse_second_monitor
@@ -48,6 +49,7 @@ class OpwatchCallback(TrainerCallback):
         self._session: Session | None = None
         self._resumed_from: str | None = None
         self._running: Monitor | None = None  # one that it borrows, in place of making its own
+        self._changed: ChangedBatches | None = None
         self._loader: Any = None  # of the training in progress
         self._dataset: str | None = None  # the user's name for what that draws from
         if trainer is not None:
@@ -77,11 +79,14 @@ class OpwatchCallback(TrainerCallback):
             state.global_step,
             self._log,
             RecentDraws(kept, lambda dataset: dataset is trained_on),
+            on_all_ranks=True,
         )
-        session.start()
+        session.start(args.gradient_accumulation_steps)
         self._session, self.monitor = session, session.monitor
         session.undo.callback(wrap(trainer, "training_step", self._training_step))
         session.undo.callback(wrap(trainer, "save_model", self._save_model))
+        if session.changes_batches:
+            self._changed = ChangedBatches(trainer, session, has_length(self._loader))
         if self._resumed_from is not None:
             session.resume(_read(self._resumed_from, args.process_index), self._resumed_from)
 
@@ -167,7 +172,7 @@ class OpwatchCallback(TrainerCallback):
         return f"{why}. Samples are named by their index in trainer.train_dataset"
 
     def _stop(self, error: BaseException | None) -> None:
-        session, self._session = self._session, None
+        session, self._session, self._changed = self._session, None, None
         if session is not None:
             session.stop(error)
 
@@ -194,7 +199,8 @@ class OpwatchCallback(TrainerCallback):
     ) -> Any:
         assert self._session is not None
         trainer, as_drawn = self._trainer, is_carried(inputs)
-        batch = self._session.batch_of(unload(inputs, self._keys), inputs)
+        changed = None if self._changed is None else self._changed.take_up(inputs)
+        batch = self._session.batch_of(unload(inputs, self._keys), inputs, changed)
         batch.origin = replace(
             batch.origin,
             dataset=self._dataset,
@@ -230,13 +236,15 @@ class OpwatchCallback(TrainerCallback):
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.save(saved_state(self.monitor), path)
 
-    def _log(self, step: int, entry: Entry) -> None:
+    def _log(self, step: int, entry: Entry, on_all_ranks: bool) -> None:
         """Not through `trainer.log`, which would fill the console and every checkpoint."""
         trainer = self._trainer
         state = copy.copy(trainer.state)
         state.global_step = step + 1  # where Trainer logs that step's loss
         handler = copy.copy(trainer.callback_handler)
         handler.callbacks = [each for each in handler.callbacks if not _is_console(each)]
+        if not on_all_ranks:  # One of the user's may wait for the other ranks.
+            handler.callbacks = [each for each in handler.callbacks if _is_built_in(each)]
         logs = {**entry.scalars, **entry.texts}
         handler.on_log(trainer.args, state, copy.copy(trainer.control), logs)
 
@@ -260,6 +268,10 @@ def lend(monitor: Monitor, trainer: Any) -> None:
 def _is_console(callback: TrainerCallback) -> bool:
     in_notebook = type(callback).__name__ == "NotebookProgressCallback"
     return in_notebook or isinstance(callback, PrinterCallback | ProgressCallback)
+
+
+def _is_built_in(callback: TrainerCallback) -> bool:
+    return bool(type(callback).on_log.__module__.startswith("transformers."))
 
 
 def _read(checkpoint: str, rank: int) -> list[State | None]:

@@ -13,6 +13,7 @@ from opwatch import _torch
 from opwatch.batches.stream import Current
 from opwatch.bus.dispatch import Bus, Listener
 from opwatch.discovery.optimizers import Optimizers, parameters_of
+from opwatch.distributed.agreement import Agreement
 from opwatch.distributed.groups import is_distributed
 from opwatch.engines.engine import Engine
 from opwatch.gpu.budget import Budget
@@ -50,11 +51,13 @@ class Rerunner:
         plugins: PluginStates,
         new_listeners: Callable[[], Sequence[Listener]],
         measurer: Measurer,
+        agreement: Agreement,
     ) -> None:
         #: While it is set, nothing that happens is the loop's.
         self.running = False
         self._machine, self._current, self._bus = machine, current, bus
         self._taps, self._tape, self._measurer = taps, tape, measurer
+        self._agreement = agreement
         self._models, self._optimizers, self._budget = bus.calls.models, optimizers, budget
         self._rollback, self._plugins, self._new_listeners = rollback, plugins, new_listeners
 
@@ -64,6 +67,8 @@ class Rerunner:
             return "an optimizer had already changed the weights in this step"
         if not (self._rollback.taken or record.outcome is Outcome.PENDING):
             return "no plugin asked for the state that a rewind needs"
+        if self._agreement.obstacle and (self._models.engines or self._needs_other_ranks()):
+            return self._agreement.obstacle
         if not passes:
             return "the step did not call backward()"
         entries = [entry for each in passes for entry in each.recording.entries]

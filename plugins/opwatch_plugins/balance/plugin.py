@@ -63,14 +63,17 @@ class Balance:
 
     @hookimpl
     def on_start(self) -> None:
-        _refuse_trainer()
+        if (accumulation := self._context.accumulation) is not None:
+            self._config = self._config.model_copy(update={"accumulation": accumulation})
+            self._weight_read = True  # The trainer's callback applies it.
+        self._refuse_trainer()
         self._note_training_mode()
 
     @hookimpl
     def wrap_batches(
         self, batches: Iterator[Batch], training: bool | None
     ) -> Iterator[Batch] | None:
-        _refuse_trainer()
+        self._refuse_trainer()
         distributed = dist.is_available() and dist.is_initialized()
         if distributed and dist.get_world_size(self._context.data_group) > 1:
             return self._iterate(batches, training)
@@ -90,7 +93,7 @@ class Balance:
     @hookimpl
     def on_step_begin(self, step: Step) -> None:
         if not self._steps:
-            _refuse_trainer()
+            self._refuse_trainer()
             self._note_training_mode()
 
     @hookimpl
@@ -214,11 +217,12 @@ class Balance:
             self._warned.add(event)
             self._context.log.warning(event, message=text)
 
-
-def _refuse_trainer() -> None:
-    frames = traceback.walk_stack(inspect.currentframe())
-    if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames):
-        raise ConfigError(
-            "balance cannot run under Hugging Face's Trainer, which weights the losses of ranks "
-            "and batches itself and counts on its loader's batches. Remove balance from the config"
-        )
+    def _refuse_trainer(self) -> None:
+        if self._context.accumulation is not None:
+            return
+        frames = traceback.walk_stack(inspect.currentframe())
+        if any(frame.f_globals.get("__name__") == "transformers.trainer" for frame, _ in frames):
+            raise ConfigError(
+                "balance cannot run under Hugging Face's Trainer without OpwatchCallback, which "
+                "weights the losses for it. Pass the callback, or remove balance from the config"
+            )
