@@ -42,6 +42,12 @@ def checks():
         for check in "saves_the_guilty_call", "balances", "refuses_fake_quant":
             yield check, engine, {}
         yield "skips", engine, {"given": False, "decide": "late"}
+        yield from (("proves_a_spike", engine, {"action": each}) for each in ("warn", "skip"))
+        for front in "", "accelerate accumulate", "trainer bf16":
+            yield "is_quiet_by_default", f"{engine} {front}", {"steps": 70}
+    for engine, reentrant in ("zero2", False), ("zero3", True), ("zero3", False), ("fsdp1", False):
+        yield "fine_tunes_and_resumes", f"{engine} trainer", {"reentrant": reentrant}
+    yield "skips", "fsdp1 orig lightning accumulate", {}
     for setup in "zero0", "zero0 bf16", "zero1 bf16 wide", "zero2 direct accumulate":
         yield from ((check, setup, {}) for check in ("skips", "observes"))
 

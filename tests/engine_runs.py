@@ -519,6 +519,24 @@ def is_quiet_by_default(setup, steps=12):
     assert watch.events("plugin_disabled") == []
 
 
+def proves_a_spike(setup, action="skip", steps=34):
+    """A label is far off. The rerun's norm is the step's, and is small without that sample."""
+    each_step, samples = setup.batches * setup.world * SIZE, setup.samples(steps=steps)
+    bad = (steps - 1) * each_step - 2
+    samples[bad]["labels"] = torch.tensor(300.0)
+    watch = Watch(spike_check={"action": action})
+    weights = train(setup, samples, watch)
+    [found] = watch.events("problem")
+    assert (found["kind"], found["step"], found["samples"]) == ("bad_sample", steps - 2, [bad])
+    assert (found["rank"], found["action"]) == (setup.world - 1, action)
+    evidence = found["evidence"]
+    assert evidence["rerun_grad_norm"] == pytest.approx(evidence["grad_norm"], rel=0.02)
+    assert evidence["grad_norm_without"] < evidence["grad_norm"] / 20
+    if action == "skip":
+        del samples[-2 * each_step : -each_step]
+    assert_same(weights, train(setup, samples))
+
+
 def fine_tunes_and_resumes(setup, reentrant=False):
     """Llama with checkpointed layers and an evaluation. The loss function fails on one token."""
     from transformers import LlamaConfig, LlamaForCausalLM, set_seed

@@ -23,6 +23,10 @@ ON_GLOO = [
     ("finds_its_scale", "fsdp1 orig keep fp16", {}),
     ("observes", "zero3 trainer accumulate", {}),
     ("observes", "fsdp1 bf16 accumulate", {}),
+    ("proves_a_spike", "zero2", {}),
+    ("proves_a_spike", "fsdp1", {"action": "warn"}),
+    ("is_quiet_by_default", "zero3 bf16", {}),
+    ("is_quiet_by_default", "fsdp1", {}),
     ("saves_the_guilty_call", "fsdp1", {}),
     ("balances", "zero2", {}),
     ("refuses_fake_quant", "fsdp1", {}),
@@ -42,6 +46,7 @@ ON_NCCL = [
     [("skips", "fsdp1 trainer bf16", {}), ("skips", "fsdp1 orig accelerate", {})],
     [("skips", "fsdp1 orig lightning", {}), ("skips", "zero3 lightning accumulate", {})],
     [("is_quiet_by_default", "zero2 bf16", {}), ("fine_tunes_and_resumes", "zero3 trainer", {})],
+    [("proves_a_spike", "zero3 bf16", {"action": "warn"}), ("proves_a_spike", "fsdp1", {})],
 ]
 
 

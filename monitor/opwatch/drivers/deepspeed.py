@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
@@ -144,20 +145,21 @@ class DeepSpeedDriver:
             raise self._raised.pop()
 
     def _update(self, call: Handler, followed: deepspeed.Zero) -> None:
-        driver = self._driver()
-        with self._suspended():
-            if not driver.optimizer_called(followed.basic_optimizer, has_closure=True):
-                call()
-                return
-            control, runs = ZeroUpdate(followed), False
-            try:
-                runs = driver.update_began(control)
-            except Exception as error:
-                self._raised.append(error)
-        with self._updates.by_engine():
-            if runs:
-                with control.running():
+        driver, runs = self._driver(), False
+        with ExitStack() as undo:
+            with self._suspended():
+                if not driver.optimizer_called(followed.basic_optimizer, has_closure=True):
                     call()
+                    return
+                control = ZeroUpdate(followed, undo)
+                try:
+                    runs = driver.update_began(control)
+                except Exception as error:
+                    self._raised.append(error)
+            undo.enter_context(self._updates.by_engine())
+            if runs:
+                call()
+                control.ran(followed.was_applied)
             else:
                 with self._suspended(), followed.withholding():
                     call()

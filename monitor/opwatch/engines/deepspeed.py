@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,16 @@ class Zero(Engine):
     def basic_optimizer(self) -> Any:
         """The one inside the engine's own. None if the engine does not train."""
         return self._engine.basic_optimizer
+
+    @property
+    def was_applied(self) -> bool:
+        """Whether the last update has changed the weights."""
+        return bool(self._engine.was_step_applied())
+
+    @cached_property
+    def _has_muon(self) -> bool:
+        """Its updates take the gradients' place before the engine measures those."""
+        return "muon" in type(self.basic_optimizer).__name__.lower()
 
     # Where things are
 
@@ -136,7 +146,7 @@ class Zero(Engine):
         found = [(None if at is None else buffers[at], run) for _, at, *run in self._runs]
         return [None if flat is None else flat.narrow(0, *run) for flat, run in found]
 
-    # The loss scale
+    # What the engine would work out in its update, asked for before it
 
     def loss_scale(self) -> Tensor | None:
         """Of its own scaler. Under `torch_autocast` it has a GradScaler, like any loop."""
@@ -145,15 +155,18 @@ class Zero(Engine):
         scale, device = float(self._optimizer.loss_scale), self._engine.device
         return torch.full((), scale, dtype=torch.float32, device=device)
 
-    def finds_overflow(self) -> bool:
-        """Takes all ranks, and waits for the GPU."""
-        return bool(self._optimizer.has_overflow())
+    def finds_overflow(self, undo: ExitStack) -> bool:
+        """Takes all ranks. Until `undo` closes, the update is given the answer instead."""
+        return bool(self._once(undo, "has_overflow"))
 
-    @contextmanager
-    def knowing(self, overflows: bool) -> Iterator[None]:
-        """Spare the update its own search for an overflow."""
-        with _replaced(self._optimizer, has_overflow=lambda *args, **kwargs: overflows):
-            yield
+    def whole_norm(self, undo: ExitStack) -> Tensor | None:
+        """The same for the gradients' norm on all ranks, with the loss scale, if it takes them."""
+        return None
+
+    def _once(self, undo: ExitStack, method: str) -> Any:
+        answer = getattr(self._optimizer, method)()
+        undo.callback(patching.replace(self._optimizer, method, lambda *args, **kwargs: answer))
+        return answer
 
     # Withholding
 
@@ -241,15 +254,20 @@ class _Stage1And2(Zero):
                 starting[-1][offset] = each
                 offset += each.numel()
         found: list[Tensor | None] = []
-        for _, number, offset, length in self._runs:
-            own = starting[number or 0].get(offset)  # Without values, its offset is 0.
+        for _, buffer, offset, length in self._runs:
+            own = starting[buffer or 0].get(offset)  # Without values, its offset is 0.
             found.append(own if own is None or length else own.new_empty(0))
         return found
 
+    def whole_norm(self, undo: ExitStack) -> Tensor | None:
+        if not self._optimizer.compute_grad_norm or self._has_muon:
+            return None
+        return torch.as_tensor(self._once(undo, "scaled_global_norm"))
+
     @contextmanager
     def withholding(self) -> Iterator[None]:
-        checks = {"check_grad_overflow": True, "_update_scale": _nothing}
-        with _replaced(self._optimizer, **checks), self.knowing(overflows=True):
+        checks = {"has_overflow": lambda *args: True, "_update_scale": _nothing}
+        with _replaced(self._optimizer, check_grad_overflow=True, **checks):
             yield
 
     def _hooks(self, take: Any) -> dict[str, Any]:
@@ -272,6 +290,11 @@ class _Bfloat16(_Stage1And2):
 
     def _gradients(self) -> list[Tensor | None]:
         return self._cut(self._optimizer.fp32_groups_gradient_flat_partition)
+
+    def whole_norm(self, undo: ExitStack) -> Tensor | None:
+        """Each rank has all of the gradients."""
+        buffers = self._optimizer.fp32_groups_gradients_flat
+        return torch.nn.utils.get_total_norm(buffers)
 
     def withholding(self) -> Any:
         return Zero.withholding(self)
@@ -331,6 +354,12 @@ class _Stage3(Zero):
             gradients = self._optimizer.averaged_gradients.get(number) or ()
             found |= zip(map(id, group), gradients, strict=False)
         return [found[key][:length] if key in found else None for key, _, _, length in self._runs]
+
+    def whole_norm(self, undo: ExitStack) -> Tensor | None:
+        if self._has_muon:
+            return None
+        combine = sys.modules["deepspeed.runtime.utils"].combine_grad_norm_groups
+        return torch.as_tensor(combine(self._once(undo, "_get_norm_groups")))
 
     @contextmanager
     def withholding(self) -> Iterator[None]:

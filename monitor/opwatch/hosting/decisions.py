@@ -107,8 +107,6 @@ class Decisions:
         if is_left_to_device:
             return Outcome.PENDING
         if record.decision is Decision.APPLY:
-            if not self._overflowed and (norm := control.measured_norm()) is not None:
-                self._summary.add_update(control.optimizer, TotalNorm(norm, is_whole=True))
             return Outcome.OVERFLOWED if self._overflowed else Outcome.APPLIED
         control.undo()
         control.withhold()
@@ -237,7 +235,9 @@ class Decisions:
         """It makes no pass over the gradients that no plugin has asked for."""
         control, record = self._control, self._machine.step
         assert control is not None and record is not None
-        if not self._total:
+        if not self._total and control.whole_norm is not None:
+            self._total.append(TotalNorm(control.whole_norm.reshape(()), is_whole=True))
+        elif not self._total:
             clips = [each.clips for each in record.passes if not each.dropped]
             is_late = control.captured or self._models.clips_unseen
             self._total.append(

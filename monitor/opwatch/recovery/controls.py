@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class UpdateControl:
     optimizer: Optimizer | None = None
     #: It has been made already, inside a CUDA graph.
     captured = False
+    #: The norm of all ranks' gradients, unclipped and unscaled, if the engine measures that.
+    whole_norm: Tensor | None = None
 
     def parameters(self) -> list[Tensor]:
         raise NotImplementedError
@@ -63,10 +65,6 @@ class UpdateControl:
 
     def undo(self) -> None:
         """Take back what the engine did before the decision."""
-
-    def measured_norm(self) -> Tensor | None:
-        """Once it is applied: the whole norm of its gradients, if the engine has measured that."""
-        return None
 
 
 class ManualUpdate(UpdateControl):
@@ -141,17 +139,21 @@ class OptimizerUpdate(UpdateControl):
 
 
 class ZeroUpdate(UpdateControl):
-    """One update of DeepSpeed's. Making it takes all ranks if the loss is scaled."""
+    """One update of DeepSpeed's. Making it takes all ranks.
+
+    It asks at once what the engine would find out in its update, since a plugin may ask on one rank
+    alone. The engine is given the answers until `undo` closes, so this adds no collective.
+    """
 
     optimizer: Optimizer
 
-    def __init__(self, engine: Zero) -> None:
-        self._engine, self.optimizer = engine, engine.basic_optimizer
-        self._module: Any = engine.module()
-        self._scale = engine.loss_scale()
-        # Asked now, since a plugin may ask on one rank alone. The engine is then spared the wait.
-        self._overflows = self._scale is not None and engine.finds_overflow()
-        self._was_run = False
+    def __init__(self, engine: Zero, undo: ExitStack) -> None:
+        self.optimizer, self._scale = engine.basic_optimizer, engine.loss_scale()
+        self._overflows = self._scale is not None and engine.finds_overflow(undo)
+        if self._overflows:
+            self.whole_norm = torch.tensor(torch.inf, device="cpu")
+        elif (norm := engine.whole_norm(undo)) is not None:
+            self.whole_norm = norm if self._scale is None else norm / self._scale.to(norm.device)
 
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
@@ -161,21 +163,14 @@ class ZeroUpdate(UpdateControl):
         return self._scale
 
     def overflowed(self) -> bool:
-        """The engine also refuses most updates whose norm is not finite, but says so only after."""
-        return not self._module.was_step_applied() if self._was_run else self._overflows
+        return self._overflows
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with nullcontext() if self._scale is None else self._engine.knowing(self._overflows):
-            yield
-        self._was_run = True
+    def ran(self, was_applied: bool) -> None:
+        """The engine also refuses most updates whose norm is not finite."""
+        self._overflows = not was_applied
 
     def withhold(self) -> None:
         """The engine has dropped the gradients itself."""
-
-    def measured_norm(self) -> Tensor | None:
-        norm = self._module.get_global_grad_norm()
-        return None if norm is None else torch.as_tensor(norm).detach().reshape(())
 
 
 def save_wrapper(wrapper: Optimizer) -> Callable[[], None]:

@@ -45,7 +45,7 @@ def prove(
     with ExitStack() as hooks:
         shares = _Shares(context, () if suspects else grown, hooks)
         loss, squares, why_not = _run(step, weights, {})
-    is_sharded = bool(context.engine) or any(hasattr(each, "placements") for each in weights)
+    is_sharded = any(hasattr(each, "full_tensor") for each in weights)
     if why_not is None:
         suspects = suspects or shares.dominant(signals)
     ranks = step.gather([why_not, squares, bool(suspects)])
@@ -53,8 +53,9 @@ def prove(
         return Proof(why_not)
     norms = [math.sqrt(each) for _, each, _ in ranks]
     proof = Proof(None, loss, math.hypot(*norms) if is_sharded else math.sqrt(squares))
-    proof.is_comparable, proof.inexact = is_sharded or len(ranks) == 1, step.why_inexact
-    proof.suspects = suspects
+    # An engine averages a rerun's gradients over the ranks, even if it shards nothing.
+    proof.is_comparable = is_sharded or bool(context.engine) or len(ranks) == 1
+    proof.suspects, proof.inexact = suspects, step.why_inexact
     if not proof.is_comparable and max(norms) > 3 * sorted(norms)[-2]:
         proof.rank = step.gather(context.rank)[norms.index(max(norms))]
     if any(has_suspects for _, _, has_suspects in ranks):
@@ -98,8 +99,11 @@ class _Shares:
     def __init__(self, context: Context, weights: Sequence[Tensor], hooks: ExitStack) -> None:
         self._context = context
         self._rows: dict[nn.Module, list[tuple[Pass, tuple[int, ...], Tensor]]] = defaultdict(list)
-        modules = [module for _, module in context.named_modules()]
-        owners = {id(p): module for module in modules for p in module.parameters(recurse=False)}
+        modules = context.named_modules()
+        owners = {id(p): module for _, module in modules for p in module.parameters(recurse=False)}
+        if context.engine:  # No module holds a shard.
+            by_path, named = dict(modules), context.named_parameters().items()
+            owners |= {id(shard): by_path[name.rpartition(".")[0]] for name, shard in named}
         self._layers = list(dict.fromkeys(owners[id(p)] for p in weights if id(p) in owners))
         for layer in self._layers:
             hooks.enter_context(layer.register_forward_hook(self._called))
