@@ -7,5 +7,6 @@ DEFAULT: dict[str, Any] = {
     "decide": "late",
     "plugins": {
         "nan_check": {"mode": "replay", "on_error": "disable"},
+        "loop_check": {"on_error": "disable"},
     },
 }
