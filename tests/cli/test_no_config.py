@@ -51,8 +51,8 @@ def script(own_imports):
 
 def test_a_healthy_script_gets_a_short_verdict(cli, script):
     status, _, err = cli("run", script)
-    _, verdict, report = err.splitlines()
-    assert status == 0
+    verdict, report = err.splitlines()[-2:]
+    assert (status, warnings_of(only_run())) == (0, [])
     assert verdict.startswith("opwatch: 8 steps, loss ")
     assert verdict.endswith("; no trouble was found")
     assert report == f"  report   opwatch report {only_run()}"

@@ -167,6 +167,8 @@ class LoopCheck:
         """A check that fails is left out from then on. The others, and training, go on."""
         try:
             method(*arguments)
+        except OpwatchError:  # such as a missing CuPy, which the core reports once for all plugins
+            raise
         except Exception as error:
             if check in self._checks:
                 self._checks.remove(check)
