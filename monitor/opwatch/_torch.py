@@ -625,6 +625,11 @@ def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     return getattr(module, "_modules", {})  # a module under construction has none yet
 
 
+def is_initializing(module: nn.Module) -> bool:
+    """Whether it is a lazy module whose first call has yet to fill its parameters."""
+    return "_initialize_hook" in vars(module)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The live table, so that a replaced parameter is found under its name."""
     return module._parameters

@@ -191,16 +191,31 @@ def source_line(finding):
     return Path(path).read_text().splitlines()[int(line) - 1]
 
 
-def test_the_demo(cli):
+def test_the_demo_and_its_cure(cli):
     status, out, err = cli("demo")
     (run_dir,) = Path("runs").iterdir()
     (finding,) = read_events(run_dir, "nonfinite")
+    bug, sample = read_events(run_dir, "problem")
     assert status == 0
-    assert (finding["step"], finding["phase"], finding["module"]) == (5, "backward", "distance")
+    assert (bug["kind"], bug["step"]) == ("gradients_not_zeroed", 1)
+    assert source_line(bug).strip() == "optimizer.step()"
+    assert (sample["kind"], sample["samples"]) == ("bad_sample", [1234])
+    assert (finding["phase"], finding["dataset_indices"]) == ("backward", [1900])
     assert "squared.sqrt()" in source_line(finding)
     assert finding["message"] in out
     assert finding["message"] not in err
-    assert cli("run", "-c", f"{run_dir}/watch.yaml", f"{run_dir}/train.py")[0] == 3
+
+    script = run_dir / "train.py"
+    cures = {
+        "optimizer.step()\n": "optimizer.step()\n        optimizer.zero_grad()\n",
+        "metres[1234] *= 100": "",
+        "squared.sqrt()": "(squared + 1e-12).sqrt()",
+    }
+    for fault, cure in cures.items():
+        script.write_text(script.read_text().replace(fault, cure))
+    status, _, err = cli("run", script)
+    assert status == 0
+    assert "no trouble was found" in err
 
 
 def test_the_gpt2_example(cli):

@@ -159,3 +159,20 @@ def test_paths_leave_wrappers_out():
 def test_a_bad_selector_says_why(text, complaint):
     with pytest.raises(ValueError, match=complaint):
         Selector.parse(text)
+
+
+@pytest.mark.parametrize(
+    "lazy", [lambda: nn.LazyLinear(3), lambda: nn.LazyConv1d(2, 1), nn.LazyBatchNorm1d]
+)
+def test_a_lazy_module_initializes_its_own_parameters_and_not_their_replacements(lazy):
+    def first_call(plugins):
+        torch.manual_seed(0)
+        model = nn.Sequential(lazy())
+        with monitor_with(plugins, model):
+            output = model(torch.arange(16.0).view(2, 2, 4))
+        return model[0].weight, output
+
+    doubles = plugin_that(lambda context: context.transform("param:*", lambda s: 2 * s.value))
+    (plain, once), (weight, twice) = first_call({}), first_call({"probe": doubles})
+    assert torch.equal(weight, plain)
+    assert torch.allclose(twice, 2 * once)

@@ -120,6 +120,8 @@ class Parameters:
         at_rest = _torch.is_distributed(value) and (frame is None or frame.module is not module)
         if at_rest or nn.parameter.is_lazy(value):  # FSDP2's shard; a lazy module's stand-in
             return value
+        if _torch.is_initializing(module):  # its first values must go into the parameter itself
+            return value
         replaced = frame.replaced if frame is not None and frame.mode == _mode() else {}
         if name not in replaced:
             call = self._numbering().call(reads, self._current.batch, self._current.training)

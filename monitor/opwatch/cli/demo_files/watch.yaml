@@ -1,2 +1,0 @@
-plugins:
-  nan_check: {mode: every_op, action: raise}
