@@ -21,6 +21,7 @@ from pathlib import Path
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+import opwatch._torch  # once, and not in each forked worker
 from opwatch.events.writer import EventLog
 
 
