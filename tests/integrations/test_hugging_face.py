@@ -335,3 +335,17 @@ def test_no_plugins_state_makes_the_checkpoint_unreadable():
     trained(OpwatchCallback(config(**ODD_STATES)), save_strategy="steps", max_steps=1)
     trained(callback := OpwatchCallback(config(**ODD_STATES)), resume=True, max_steps=2)
     check_odd_states(callback.monitor)
+
+
+def test_under_opwatch_run_the_plugin_loggers_feeds_the_trainers(opwatch_run, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", "board")
+    Path("watch.yaml").write_text("{run_dir: run, plugins: {loggers: , tensor_stats: }}")
+    Path("train.py").write_text(
+        f"import runpy\ntests = runpy.run_path({__file__!r})\n"
+        "tests['trained'](report_to='tensorboard', logging_steps=2, max_steps=3)"
+    )
+    assert opwatch_run("train.py")[0] == 0
+    shown = board("board")
+    losses = {each["step"] + 1: each["loss"] for each in read_events("run", "step")}
+    assert shown["train/opwatch/loss"] == pytest.approx(losses)
+    assert list(shown["train/opwatch/tensor_stats/param/head.weight/l2"]) == [2, 3]
