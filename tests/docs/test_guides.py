@@ -20,8 +20,9 @@ BLOCK = re.compile(r"(?:^`([\w.]+)`[^\n]*\n\n)?^```(\w+)\n(.*?)^```", re.MULTILI
 
 
 def pattern(shown):
-    """`...` stands for any text, and decimals may differ, as they do between machines."""
+    """`...` stands for any text in a line. Decimals and steps may differ between machines."""
     wildcards = {r"\.\.\.": ".*", r"-?\d+\.\d+(?:e[-+]\d+)?": r"\S+", " +": " +"}
+    wildcards[r"step \d+"] = r"step \d+"
     pieces = re.split(f"({'|'.join(wildcards)})", shown.strip())
     return "".join(
         next((new for old, new in wildcards.items() if re.fullmatch(old, piece)), re.escape(piece))
@@ -77,7 +78,7 @@ def test_the_guide(guide, cli, own_imports):  # noqa: F811
     assert checked >= 2
 
 
-def test_only_decimals_and_dots_may_differ():
+def test_a_wrong_line_number_is_noticed():
     shown = pattern("line .../a.py:3, loss 0.5")
     assert re.search(shown, "line  /home/a.py:3, loss 1.2e-03")
     assert not re.search(shown, "line /home/a.py:4, loss 0.5")
