@@ -180,7 +180,7 @@ def main():
     runs = []
     with tempfile.NamedTemporaryFile() as text:
         Path(text.name).write_bytes(library_text())
-        jobs = [(name, seed, text.name) for name in args.runs for seed in args.seeds]
+        jobs = [(name, seed, text.name) for seed in args.seeds for name in args.runs]
         with torch.multiprocessing.get_context("spawn").Pool(args.processes) as pool:
             for run in pool.imap_unordered(train, jobs):
                 runs.append(run)

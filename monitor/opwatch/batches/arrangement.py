@@ -112,11 +112,8 @@ class Arrangement:
         if not size or self._is_in_doubt or self._casts_doubt(shape):
             return None
         readings = self._readings(shape, True, ())
-        if not readings and shape == (size,):
-            # A loss over pairs, such as DPO's, gives the model each sample several times.
-            inputs = [list(each.rows) for builds_graph, each in self._placements if builds_graph]
-            if inputs and all(rows == list(range(size)) * (len(rows) // size) for rows in inputs):
-                return Placement(0, range(size)), Axes(Fit.ROWS, shape, 0)
+        if not readings and len(shape) == 1 and self._comes_in_rounds(shape[0]):
+            return Placement(0, range(shape[0])), Axes(Fit.ROWS, shape, 0)
         if len({(tuple(given.rows), axes.rows) for given, axes in readings}) != 1:
             return None
         return max(
@@ -144,6 +141,17 @@ class Arrangement:
             return None
         found = [[self._sample(*reading, each) for reading in readings] for each in elements]
         return list(map(_agreed, found))
+
+    def _comes_in_rounds(self, count: int) -> bool:
+        """Whether the model gets `count` samples several times over, as for a loss over pairs."""
+        inputs = [each.rows for builds_graph, each in self._placements if builds_graph]
+        return bool(inputs) and all(
+            len(rows) % count == 0
+            and list(rows[:count]) == list(range(count))
+            and None not in rows
+            and all(self._rows.is_one_sample(list({*rows[at::count]})) for at in range(count))  # type: ignore[arg-type]
+            for rows in inputs
+        )
 
     @cached_property
     def _is_in_doubt(self) -> bool:

@@ -11,6 +11,7 @@ FIRST = 5  # readings that stand for the start of the run
 PATIENCE = 5  # spikes in a row, which then are the new level
 _RECENT, _NOISE, _MEMORY = 20, 64, 256
 _LATEST = 10  # rises that do not yet count as usual, since they may be a spike's beginning
+_GRADUAL = 20  # times the usual value
 _WIDE = 0.5  # the standard deviation of a logarithm, beyond which readings differ severalfold
 
 
@@ -57,6 +58,8 @@ class Baseline:
             self._least - 1,
             7 * caution * noise,
             math.expm1(min(4.5 * caution * noise, 50)),
+            # A value that has built up over the last steps must go further than one that jumps.
+            min(0.6 * self._least * max(list(self._recent)[-3:]) / usual, _GRADUAL) - 1,
             1.5 * max(list(self._rises)[:-_LATEST], default=0),
         )
         share = self._start_share * (10 if noise > _WIDE else 1)

@@ -15,6 +15,7 @@ EARLY, SETTLED = 128, 512  # samples, after which the spread is roughly known, a
 _MEMORY, _LATEST, _POOL, _FEWEST = 2048, 256, 48, 4
 _FULL_COUNT = 64  # tokens; the mean of fewer is noisier
 _FEW_TOKENS = 8
+_BEYOND_ALL = 30  # times the highest loss so far, which even a power law seldom reaches
 
 
 class Scores(NamedTuple):
@@ -88,13 +89,14 @@ class Outliers:
                 return math.inf
             # Twenty nats are the odds of one in half a billion.
             least = 20 if scores.is_categorical else 1
-            return early * doubt * max(5 * self._peak, 10 * abs(self._start), least)
+            times = 5 if scores.is_categorical else _BEYOND_ALL / (1 if self._spread > 2 else 2)
+            return early * doubt * max(times * self._peak, 10 * abs(self._start), least)
         # The means of many tokens are nearly normal. Wider spreads have longer tails.
         spread = max(self._spread, scores.spread)
         spread *= min(2.8 + 6 * spread, 4.75)
         limit = scores.center * math.expm1(min(doubt * max(spread, self._tail), 50))
         if self.seen >= SETTLED:  # A wide tail may well be bounded.
-            limit = min(limit, 30 * self._highest)
+            limit = min(limit, _BEYOND_ALL * self._highest)
         return early * max(limit, self._least(scores))
 
     def _least(self, scores: Scores) -> float:

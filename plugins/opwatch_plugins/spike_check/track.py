@@ -51,7 +51,7 @@ class Assessment:
 
 class Track:
     def __init__(self) -> None:
-        self.loss, self.norm = Baseline(), Baseline(least=5, start_share=1)
+        self.loss, self.norm = Baseline(), Baseline(least=8, start_share=1)
         self.outliers, self.divergence, self.update_size = Outliers(), Divergence(), UpdateSize()
         self.updates = 0
         self.last_rate: float | None = None
