@@ -274,6 +274,23 @@ def test_only_samples_can_be_picked_from_the_loss():
         monitor_for(beside={"tensor_stats": {"select": ["loss#rows"]}})
 
 
+def test_a_loss_over_pairs_belongs_to_the_pair():
+    torch.manual_seed(0)
+    pairs, model = list(torch.randn(12, 2, 8)), mlp(1)
+    loader = DataLoader([{"good": good, "bad": bad} for good, bad in pairs], 4, shuffle=True)
+
+    def loss_of(model, batch):
+        good, bad = model(torch.cat([batch["good"], batch["bad"]]))[:, 0].chunk(2)
+        return -F.logsigmoid(good - bad).mean()
+
+    rows = stored(
+        train(model, loader, loss_of, torch.optim.SGD(model.parameters(), 0.0), settings={})
+    )
+    expected = [F.softplus(model(bad) - model(good)).item() for good, bad in pairs]
+    losses = {row["dataset_index"]: row["loss"] for row in rows}
+    assert losses == pytest.approx(dict(enumerate(expected)), rel=1e-4)
+
+
 @pytest.mark.parametrize("packing", [False, True])
 def test_trls_default_loss(packing):
     pytest.importorskip("trl")

@@ -86,7 +86,9 @@ def test_logits_that_are_high_and_steady(device):
 
 
 def test_the_unstable_example_is_warned_of_before_it_overflows():
-    with monitor_for(decide="late", beside={"nan_check": {}}, settings={}) as monitor:  # noqa: SIM117
+    with monitor_for(
+        decide="late", beside={"nan_check": {"mode": "replay"}}, settings={}
+    ) as monitor:  # noqa: SIM117
         with pytest.raises(Exception, match=r"NaN|Infinity"):
             runpy.run_path(str(ROOT / "examples/unstable_attention.py"), run_name="__main__")
     [overflow] = read_events(monitor.run_dir, "nonfinite")

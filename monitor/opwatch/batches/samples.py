@@ -211,12 +211,14 @@ class BatchRows:
         if self.origin.prompts[row:]:
             return next(reversed(self.origin.prompts[row]), None)
         tokens, mask = self._tokens("input_ids", row), self._tokens("attention_mask", row)
-        if self.origin.decode is None or tokens is None:
+        collate = None if self._draw is None else self._draw.loader.collate
+        decode = self.origin.decode or getattr(getattr(collate, "tokenizer", None), "decode", None)
+        if decode is None or tokens is None:
             return None
         if span is not None:
             tokens = tokens[slice(*span)]
         elif mask is not None and mask.shape == tokens.shape:
             tokens = tokens[mask != 0]
         with suppress(Exception):  # a tokenizer raises many kinds for an id that it lacks
-            return self.origin.decode(tokens[:_DECODED_TOKENS].tolist())
+            return str(decode(tokens[:_DECODED_TOKENS].tolist()))
         return None

@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 
 EARLY, SETTLED = 128, 512  # samples, after which the spread is roughly known, and known
 _MEMORY, _LATEST, _POOL, _FEWEST = 2048, 256, 48, 4
+_KNOWN_TAIL, _TAIL_MEMORY = 4096, 16384  # samples
 _FULL_COUNT = 64  # tokens; the mean of fewer is noisier
 _FEW_TOKENS = 8
 _BEYOND_ALL = 30  # times the highest loss so far, which even a power law seldom reaches
@@ -48,6 +49,7 @@ class Outliers:
         self._count: float | None = None  # of tokens in a usual sample
         self._since_signed = _MEMORY
         self._spread = self._tail = 0.0
+        self._bounded_tail: float | None = None  # for long sequences, once it is known
         self._measured_at = 0
 
     @property
@@ -91,10 +93,14 @@ class Outliers:
             least = 20 if scores.is_categorical else 1
             times = 5 if scores.is_categorical else _BEYOND_ALL / (1 if self._spread > 2 else 2)
             return early * doubt * max(times * self._peak, 10 * abs(self._start), least)
-        # The means of many tokens are nearly normal. Wider spreads have longer tails.
-        spread = max(self._spread, scores.spread)
-        spread *= min(2.8 + 6 * spread, 4.75)
-        limit = scores.center * math.expm1(min(doubt * max(spread, self._tail), 50))
+        spread, tail = max(self._spread, scores.spread), self._tail
+        is_long = scores.is_categorical and (self._count or 0) >= _FULL_COUNT
+        if is_long and self._bounded_tail is not None:
+            spread, tail = 2.5 * spread, self._bounded_tail
+        else:  # The means of many tokens are nearly normal. Wider spreads have longer tails.
+            # Among few samples, fewer are far out by chance.
+            spread *= min((2.2 if self.seen < SETTLED else 2.6) + 6 * spread, 4.75)
+        limit = scores.center * math.expm1(min(doubt * max(spread, tail), 50))
         if self.seen >= SETTLED:  # A wide tail may well be bounded.
             limit = min(limit, _BEYOND_ALL * self._highest)
         return early * max(limit, self._least(scores))
@@ -125,8 +131,8 @@ class Outliers:
         fading = 0.5 ** (min(len(losses), _LATEST) / _MEMORY)
         self._highest = max(fading * self._highest, float(losses[ordinary].max(initial=0)))
         logs = scores.logs[~far] if has_far else scores.logs
-        self._logs = np.concatenate([self._logs, logs])[-max(_MEMORY, 8 * len(logs)) :]
-        if self.seen < SETTLED or self.seen - self._measured_at >= _LATEST // 2 or has_far:
+        self._logs = np.concatenate([self._logs, logs])[-_TAIL_MEMORY:]
+        if has_far or self.seen - self._measured_at >= min(self.seen // 16, SETTLED):
             self._measured_at = self.seen
             self._measure()
 
@@ -136,7 +142,7 @@ class Outliers:
     def _measure(self) -> None:
         if not len(self._logs):
             return
-        ranked = np.sort(self._logs)
+        ranked = np.sort(self._logs[-_MEMORY:])
         every = np.sort(np.concatenate([ranked, [each for _, each in self._far]]))
         # The center lags behind a loss that falls, so the median of these may be below zero.
         parts = every, np.sort(self._logs[-_LATEST:])
@@ -149,6 +155,9 @@ class Outliers:
         # If many lie far out, they are a part of the data, such as another source.
         if len(every) > self._few() and (common := every[-self._few()]) > 4 * self._spread:
             self._tail = max(self._tail, float(common) + max(4 * self._spread, 0.4))
+            self._bounded_tail = None
+        elif len(self._logs) >= _KNOWN_TAIL:
+            self._bounded_tail = _bounded_tail(np.sort(self._logs))
 
     def _has_no_ratios(self, scores: Scores) -> bool:
         """Losses around zero, or a classifier's, whose easy samples' fall towards zero."""
@@ -162,14 +171,24 @@ class Outliers:
             "logs": self._logs.tolist(),
             "far": [list(each) for each in self._far],
             "levels": [self._start, self._peak, self._highest, self._count, self._since_signed],
-            "measured": [self._measured_at, self._spread, self._tail],
+            "measured": [self._measured_at, self._spread, self._tail, self._bounded_tail],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pool, self._logs = deque(map(np.array, state["pool"])), np.array(state["logs"])
         self.seen, self._far = state["seen"], deque(map(tuple, state["far"]), _MEMORY)
         self._start, self._peak, self._highest, self._count, self._since_signed = state["levels"]
-        self._measured_at, self._spread, self._tail = state["measured"]
+        self._measured_at, self._spread, self._tail, self._bounded_tail = state["measured"]
+
+
+def _bounded_tail(ranked: Floats) -> float:
+    """Cross-entropy over many tokens has no power law, so its ratios fall off exponentially.
+
+    This is the logarithm of the ratio that about one sample in 50,000 then reaches.
+    """
+    tenth, hundredth, thousandth = (math.exp(_quantile(ranked, q)) for q in (0.9, 0.99, 0.999))
+    far = hundredth + 2.7 * (hundredth - tenth), thousandth + 1.4 * (thousandth - hundredth)
+    return math.log(max(far))
 
 
 def dominant(scores: Scores) -> NDArray[np.bool_]:
