@@ -147,6 +147,24 @@ def separate_head_forgotten(t):
     return t.train(model, lambda x, y: F.mse_loss(head(model(x)), y))
 
 
+@bug("parameter_not_in_optimizer", parameters=["positions.weight"])
+def positions_forgotten(t):
+    def forward(m, x):
+        return m.head(m.tokens(x.argmax(1)) + m.positions(torch.arange(16) % 4))
+
+    tables = {"tokens": nn.Embedding(8, 16), "positions": nn.Embedding(4, 16)}
+    model = Custom(forward, **tables, head=nn.Linear(16, 4))
+    return t.train(model, optimizer=t.adam([model.tokens.weight, *model.head.parameters()]))
+
+
+@bug("optimizer_holds_stale_parameter", parameters=HEAD)
+def head_replaced_under_way(t):
+    def replace(step):
+        model.head = nn.Linear(16, 4) if step == 10 else model.head
+
+    return t.train(model := mlp(), batches=22, after=replace)
+
+
 @bug("optimizer_holds_stale_parameter", parameters=HEAD)
 def head_replaced(t):
     optimizer = t.adam(model := mlp(10))
@@ -428,6 +446,12 @@ def float32_at_a_tiny_rate(t):
     return narrow(t, 1e-10, dtype=torch.float32)
 
 
+@bug("update_rounds_to_zero", parameters=["head.bias"])
+def float32_far_from_zero(t):
+    nn.init.constant_((model := mlp()).head.bias, 1e7)
+    return t.train(model)
+
+
 def averaged(t, dtype, update):
     model = mlp()
     both = nn.ModuleDict(
@@ -530,6 +554,26 @@ def only_the_head_zeroed(t):
 def stepped_twice(t):
     optimizer = t.adam(model := mlp())
     return t.train(model, optimizer=optimizer, after=lambda step: optimizer.step())
+
+
+def by_hand(t, clears):
+    model = mlp()
+    for step, (x, y) in enumerate(t.batches()):
+        mse(model, x, y).backward()
+        for p in model.parameters() if not clears or step % 3 == 2 else ():
+            p.data -= 0.01 * p.grad
+            p.grad.data.mul_(not clears)
+    return model
+
+
+@bug("gradients_not_zeroed", parameters=FC + HEAD)
+def updated_by_hand_and_never_zeroed(t):
+    return by_hand(t, clears=False)
+
+
+@twin
+def accumulated_and_updated_by_hand(t):
+    return by_hand(t, clears=True)
 
 
 def adversarial(t, zero_generator=True, detach=True, critic_steps=1, sample=False):
@@ -656,6 +700,31 @@ def update_missing(t):
     return model
 
 
+def with_two_optimizers(t, finish):
+    model = mlp()
+    first, second = t.adam(model.fc), t.adam(model.head)
+    for x, y in t.batches():
+        mse(model, x, y).backward()
+        first.step()
+        finish(model, first, second)
+    return model
+
+
+@bug("gradients_discarded", parameters=HEAD, line=True)
+def model_zeroed_between_two_updates(t):
+    return with_two_optimizers(t, lambda model, _, last: (model.zero_grad(), last.step()))  # here
+
+
+@bug("gradients_discarded", parameters=HEAD)
+def second_update_missing(t):
+    return with_two_optimizers(t, lambda _, first, last: (first.zero_grad(), last.zero_grad()))
+
+
+@twin
+def each_optimizer_zeroed_after_its_update(t):
+    return with_two_optimizers(t, lambda _, a, b: (a.zero_grad(), b.step(), b.zero_grad()))
+
+
 @twin
 def sharpness_aware(t):
     optimizer = t.adam(model := mlp())
@@ -770,6 +839,13 @@ def left_in_eval_mode_with_gradients_on(t):
     return validated(t, lambda model: model.eval()(torch.randn(4, 8)), model)
 
 
+@bug("training_in_eval_mode", module="norm", step=0)
+def validated_before_training(t):
+    optimizer = t.adam(model := moded())
+    predict(model.eval())
+    return t.train(model, optimizer=optimizer)
+
+
 @bug("evaluating_in_train_mode", module="norm", step=6, line=True)
 def validated_in_train_mode(t):
     return validated(t, predict)
@@ -872,6 +948,15 @@ def target_broadcast_first(t):
 
 
 @bug("loss_broadcast")
+def broadcast_under_autocast(t):
+    def loss(out, y):
+        with torch.autocast(out.device.type, torch.bfloat16):
+            return F.mse_loss(out.bfloat16(), y)
+
+    return scored(t, loss)
+
+
+@bug("loss_broadcast")
 def mask_lacks_a_channel(t):
     return scored(t, lambda out, y: ((out.view(-1, 1, 2, 2) - torch.rand(16, 2, 2)) ** 2).mean(), 4)
 
@@ -906,6 +991,16 @@ def softmax_of_tokens_with_soft_labels(t):
         return F.cross_entropy(odds.flatten(0, 1), torch.rand(32, 4), label_smoothing=0.1)
 
     return scored(t, loss, 8)
+
+
+@bug("double_softmax")
+def softmax_with_a_temperature_after_it(t):
+    return scored(t, lambda s, y: F.cross_entropy(s.softmax(1) / 2, (y > 0).long()), 4)
+
+
+@bug("double_softmax")
+def softmax_before_nll_loss(t):
+    return scored(t, lambda s, y: F.nll_loss(s.softmax(1), (y > 0).long()), 4)
 
 
 @bug("double_softmax")

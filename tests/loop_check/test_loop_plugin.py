@@ -196,7 +196,7 @@ def test_no_way_of_sampling_a_fixed_data_set_looks_like_workers():
     draws = random.Random(0)
     for _ in range(600):
         total, size = int(2 ** draws.uniform(2, 11)), draws.choice([1, 2, 4, 16])
-        count, way = size * draws.choice([8, 16, 32, 64]), draws.randrange(3)
+        count, way = size * draws.choice([4, 6, 8, 16, 32, 64]), draws.randrange(3)
         if way:
             weights = [1 / (1 + n) ** (way - 1) for n in range(total)]
             order = draws.choices(range(total), weights, k=count)

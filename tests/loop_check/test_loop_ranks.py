@@ -22,7 +22,7 @@ def own_data(count=10):
 
 
 def healthy_ddp(t):
-    t.train(DDP(mlp()), batches=own_data())
+    return t.train(DDP(mlp()), batches=own_data(14))
 
 
 def inner_module_called(t):
@@ -48,13 +48,21 @@ def averaged_by_hand_from_other_starts(t):
         optimizer.step()
 
 
+def one_rank_loads_other_weights_late(t):
+    def load(step):
+        if step == 9 and dist.get_rank() == 2:
+            model.module.head.load_state_dict(mlp().head.state_dict())
+
+    return t.train(model := DDP(mlp()), batches=own_data(15), after=load)
+
+
 def local_sgd(t):
     def average(step):
         for p in model.parameters() if step % 5 == 4 else ():
             dist.all_reduce(p.data.div_(3))
 
     with (model := DDP(mlp())).no_sync():
-        t.train(model, batches=own_data(18), after=average)
+        return t.train(model, batches=own_data(24), after=average)
 
 
 def uneven_and_unrelated_runs(t):
@@ -102,6 +110,7 @@ CASES = {
     "inner": (inner_module_called, ("replicas_differ", FC + HEAD)),
     "rate": (one_rank_has_another_rate, ("replicas_differ", FC + HEAD)),
     "starts": (averaged_by_hand_from_other_starts, ("replicas_differ", FC + HEAD)),
+    "late": (one_rank_loads_other_weights_late, ("replicas_differ", HEAD)),
     "sampler": (no_distributed_sampler, ("repeated_samples", [])),
     "unzeroed1": (lambda t: unzeroed(t, sharded(1)), ("gradients_not_zeroed", NAMES)),
     "unzeroed2": (lambda t: unzeroed(t, sharded(2)), ("gradients_not_zeroed", NAMES)),

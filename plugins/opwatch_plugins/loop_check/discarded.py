@@ -182,3 +182,77 @@ class Discarded(Check):
             source=lost.cleared_at or lost.backward_at,
             evidence={"discarded_passes": lost.passes, "backward_at": lost.backward_at},
         )
+
+
+@dataclass
+class _Starved:
+    step: int
+    source: str | None
+    names: list[str]
+    count: int = 0
+
+
+class OneOfSeveral(Check):
+    """One optimizer of several has its gradients cleared before its update, or never steps."""
+
+    kinds = Discarded.kinds
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        #: By the id of an optimizer: what was cleared since the last backward, before its update.
+        self._cleared: dict[int, _Starved] = {}
+        self._starved: dict[int, _Starved] = {}
+        #: Those whose own `zero_grad()` has cleared gradients, and that have never stepped.
+        self._idle: dict[int, _Starved] = {}
+
+    def is_resting(self) -> bool:
+        return not self._idle
+
+    def before_backward(self, graph: LossGraph) -> None:
+        self._cleared = {}
+
+    def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
+        if self.run.steps >= _FOLLOWED_PASSES or len(optimizers := self.context.optimizers) < 2:
+            return
+        given = parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()
+        cleared = {id(p) for p in given if p.grad is not None}
+        for optimizer in optimizers if cleared else ():
+            names = [n for n, p in self.run.weights.of(optimizer).items() if id(p) in cleared]
+            if names:
+                found = _Starved(self.context.step, self.context.source(), names)
+                self._cleared[id(optimizer)] = found
+                if optimizer is owner and not self.run.updates_of(optimizer):
+                    self._idle.setdefault(id(optimizer), found)
+
+    def before_update(self, step: Step) -> None:
+        if (optimizer := step.optimizer) is None or not (self._cleared or self._idle):
+            return
+        self._idle.pop(id(optimizer), None)
+        if self._idle and self.run.looks_at(optimizer):  # it may have taken their parameters over
+            own = self.run.weights.of(optimizer).keys()
+            self._idle = {key: e for key, e in self._idle.items() if own.isdisjoint(e.names)}
+        cleared, earlier = self._cleared.get(id(optimizer)), self._starved.pop(id(optimizer), None)
+        if cleared is None or any(p.grad is not None for p in parameters_of(optimizer)):
+            return
+        found = self._starved[id(optimizer)] = earlier or cleared
+        found.count += 1
+        if found.count == _HABIT:
+            advice = "Call zero_grad() only after every optimizer has stepped."
+            self._report(found, "between backward and their optimizer's update", advice)
+
+    def finish(self) -> None:
+        """Until the end, its turn may yet come."""
+        for found in self._idle.values() if self.run.updates >= 2 * _HABIT else ():
+            advice = "Call that optimizer's step() after backward()."
+            self._report(found, "at each step, and their optimizer has never stepped", advice)
+
+    def _report(self, found: _Starved, when: str, advice: str) -> None:
+        self.report(
+            "gradients_discarded",
+            f"the gradients of {NAMES} are cleared {when}",
+            advice,
+            step=found.step,
+            parameters=found.names,
+            source=found.source,
+            evidence={"updates_of_all_optimizers": self.run.updates},
+        )

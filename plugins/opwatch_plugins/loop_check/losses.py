@@ -27,11 +27,16 @@ _TAKE_LOGITS = {
     "sigmoid": ("sigmoid",),
     "softmax": ("softmax",),
     "logsumexp": ("softmax",),
+    "nllloss": ("softmax",),  # These two expect their logarithms.
+    "nllloss2d": ("softmax",),
 }
+#: With a constant, these leave a softmax's results as flat as they were. A sigmoid that is
+#: multiplied is a way to cap logits.
+_ADJUSTMENTS = frozenset(("add", "div", "mul", "clamp", "clampmin", "mean"))
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _PAIR_LOSSES = frozenset(("mseloss", "smoothl1loss", "huberloss"))
 _SUMS = frozenset(("mean", "sum", "nansum", "linalgvectornorm", "norm")) | _PAIR_LOSSES
-_CLASS_LOSSES = frozenset(("nllloss", "nllloss2d", "gather", "binarycrossentropy", *_TAKE_LOGITS))
+_CLASS_LOSSES = frozenset(("gather", "binarycrossentropy", *_TAKE_LOGITS))
 _VIEWS = frozenset(
     ("alias", "clone", "squeeze", "t", "tocopy", "transpose", "unsafeview", "unsqueeze", "view")
 )
@@ -99,7 +104,7 @@ class Losses(Check):
         name, inputs, output = stem(op.name), op.inputs, op.outputs[0]
         if not inputs or output.is_nested or any(each.is_nested for each in inputs):
             return
-        if name == "expand":
+        if name == "expand" or (name == "tocopy" and inputs[0] in self._expanded):  # autocast's
             self._expanded[output] = self._expanded.get(inputs[0], inputs[0].shape)
         adds_axis = name in ("unsqueeze", "view", "unsafeview") and output.dim() > inputs[0].dim()
         if adds_axis or (name in RESHAPES and inputs[0] in self._unsqueezed):
@@ -170,7 +175,9 @@ class Losses(Check):
                 return replace(first, taken_by=op.place)
         if name in ("softmax", "sigmoid"):
             return _Probabilities(op.place, _classes(op, name))
-        return first if name in RESHAPES else None
+        is_softmax = first is not None and first.classes is not None
+        is_adjusted = is_softmax and name in _ADJUSTMENTS and len(inputs) == 1
+        return first if name in RESHAPES or is_adjusted else None
 
     def ops_over(self) -> None:
         found = self._found
@@ -208,11 +215,15 @@ class Losses(Check):
         assert found.taken_by is not None
         place, function = found.place, stem(found.place.name)
         where = f" (the module {place.module!r})" if place.module else ""
+        expected = "logits"
+        advice = f"Give the loss the values from before the {function}, and apply that to predict."
+        if stem(found.taken_by.name).startswith("nllloss"):
+            expected, advice = "their logarithms", "Use log_softmax in the place of the softmax."
         self.report(
             "double_softmax",
             f"the probabilities of a {function}{where} go into {found.taken_by.name}, which "
-            "expects logits, so the loss can never get low",
-            f"Give the loss the values from before the {function}, and apply that only to predict.",
+            f"expects {expected}",
+            advice,
             cause=(place.module, place.source),
             step=self._step,
             module=place.module,
@@ -243,7 +254,11 @@ def _takes_probabilities(node: Any) -> bool:
     if (makers := _TAKE_LOGITS.get(stem(node.name()))) is None:
         return False
     node = node.next_functions[0][0]
-    while node is not None and stem(node.name()) in RESHAPES:
+    while node is not None and stem(node.name()) in RESHAPES | _ADJUSTMENTS:
+        if stem(node.name()) in _ADJUSTMENTS:
+            if len(inputs_of(node)) > 1 or "softmax" not in makers:
+                return False
+            makers = ("softmax",)
         node = node.next_functions[0][0]
     return node is not None and stem(node.name()) in makers
 

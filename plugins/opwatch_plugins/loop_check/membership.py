@@ -19,7 +19,7 @@ from opwatch_plugins.loop_check.probes import checksum_of, is_shard, size_of
 from opwatch_plugins.loop_check.reporter import NAMES, owner_of
 from opwatch_plugins.loop_check.run import Check, Run, Weights, is_learning, parameters_of
 
-_UPDATES = 6  # within these, a weight that something else trains has moved
+_UPDATES = 3  # within these, a weight that something else trains has moved
 #: What people call the parts of a model that they do not mean to train.
 FIXED_PART = re.compile(
     r"teacher|(^|[._])(ema|ref|old|target|momentum)([._]|$)|reference|frozen|pretrained|backbone|"
@@ -52,8 +52,8 @@ class Membership(Check):
         super().__init__(run)
         self._trial: _Trial | None = None
         self._tried: set[tuple[str, int]] = set()
-        #: For each optimizer, the ids and shapes of the tensors that no model in use has.
-        self._stale = weakref.WeakKeyDictionary[Optimizer, dict[int, Size]]()
+        #: By the id of an optimizer, the ids and shapes of the tensors that no model in use has.
+        self._stale: dict[int, dict[int, Size]] = {}
         self._examined = 0, 0  # a step, and how many of its updates
 
     def is_resting(self) -> bool:
@@ -82,7 +82,7 @@ class Membership(Check):
             if trial.updates in (2, _UPDATES):
                 trial.latest = _checksums([ref() for ref in trial.parameters.values()])
         if self._trial is not None:
-            self._stale[optimizer] = self._without_model(optimizer)
+            self._stale[id(optimizer)] = self._without_model(optimizer)
         if trial is not None and trial.updates == _UPDATES:
             self.finish()
 
@@ -102,6 +102,7 @@ class Membership(Check):
         self._tried.update((name, id(p)) for name, p in outside.items())
         if outside and not has_master_copies(weights, self.context.world_size):
             refs = {name: weakref.ref(p) for name, p in outside.items()}
+            self._stale = {}
             first = _checksums(list(outside.values()))
             self._trial = _Trial(step, self.context.source(), refs, first, [])
 
@@ -171,12 +172,16 @@ class Membership(Check):
         order = [name for name, _ in own]
         first = min((order.index(name) for name in trained), default=len(order))
         later = set(order[first:])
+        tables = (each.weight for each in lineage[-1].modules() if isinstance(each, nn.Embedding))
+        trained_table = max((size_of(p) for p in tables if id(p) in weights.held), default=0)
         meant = set()
         for name, p in group.items():
             owner = weights.lineage(p)[0]
             downstream = name in later if trial.downstream is None else id(p) in trial.downstream
             inside = f"{owner_of(name)}.".lstrip(".")
             is_whole = not any(each.startswith(inside) for each in trained)
+            # Of several embeddings, a small one such as that of positions is forgotten.
+            downstream |= isinstance(owner, nn.Embedding) and size_of(p) < trained_table
             if name not in self.run.once_frozen and (
                 (is_whole and not downstream)
                 or FIXED_PART.search(name)

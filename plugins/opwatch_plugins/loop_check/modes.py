@@ -83,20 +83,26 @@ class Modes(Check):
         module = call.module
         if (model := self._models.get(module)) is None:
             model = self._register(module)
-        with_gradients = torch.is_grad_enabled()
+        batch = self.context.batch
+        with_gradients = torch.is_grad_enabled() and (batch is None or batch.training is not False)
         if not (with_gradients or module.training):
             for each in self._active:
                 if not each.parameters.isdisjoint(model.parameters):
                     # A burst that came before has renewed the running statistics for this.
-                    each.was_evaluated, each.burst = True, None
+                    each.was_evaluated |= each.trained_in is not None or not each.calls
+                    each.burst = None
             return
         if not model.layers:
             return
-        modes = list(map(_TRAINING, model.layers))
         if with_gradients:
+            # Asking each layer is the greatest cost of a step, so it needs a reason.
+            modes = model.trained_in
+            if modes is None or model.was_evaluated or self.run.looking or not module.training:
+                modes = list(map(_TRAINING, model.layers))
             self._note_training(model, module, modes, call)
-        elif model.updates and any(modes) and not model.serves_training:
-            self._note_burst(model, modes, call)
+        elif model.updates and not model.serves_training:
+            if any(modes := list(map(_TRAINING, model.layers))):
+                self._note_burst(model, modes, call)
 
     def _register(self, module: nn.Module) -> _Model:
         layers = [each for each in module.modules() if each is not module and _has_modes(each)]
@@ -174,7 +180,9 @@ class Modes(Check):
             model.wrong_updates, model.usual_calls, model.was_evaluated = 0, model.calls, False
             return
         model.was_evaluated |= model.calls > model.usual_calls > 0  # with gradients left on
-        was_left = before is not None and model.was_evaluated and not model.pending_root
+        # Policies are often kept in eval mode throughout, but seldom have running statistics.
+        could_train = before is not None or any(map(_has_statistics, model.layers))
+        was_left = could_train and model.was_evaluated and not model.pending_root
         if was_left or not (model.pending_root or any(modes)):
             model.wrong_updates += 1
         else:  # the loop has called train(), and then chosen the modes of some layers

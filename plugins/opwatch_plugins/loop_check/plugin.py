@@ -15,7 +15,7 @@ from opwatch import OpwatchError, hookimpl
 from opwatch.plugin import Batch, Context, LossGraph, ModelCall, Op, Step
 from opwatch_plugins.loop_check.clipping import Clipping
 from opwatch_plugins.loop_check.config import LoopCheckConfig
-from opwatch_plugins.loop_check.discarded import Discarded
+from opwatch_plugins.loop_check.discarded import Discarded, OneOfSeveral
 from opwatch_plugins.loop_check.gradients import Gradients
 from opwatch_plugins.loop_check.graph import inputs_of, is_compiled
 from opwatch_plugins.loop_check.losses import Losses
@@ -26,14 +26,15 @@ from opwatch_plugins.loop_check.recomputation import Recomputation
 from opwatch_plugins.loop_check.repeats import Repeats
 from opwatch_plugins.loop_check.replicas import Replicas
 from opwatch_plugins.loop_check.reporter import Reporter
-from opwatch_plugins.loop_check.reused import FlatNotZeroed, NotZeroed
+from opwatch_plugins.loop_check.reused import FlatNotZeroed, NotZeroed, NotZeroedByHand
 from opwatch_plugins.loop_check.rounding import Rounding
 from opwatch_plugins.loop_check.run import Check, Run
 from opwatch_plugins.loop_check.table import Table
 
 CHECKS = (
-    *(Table, Membership, Gradients, Rounding, Rates, NotZeroed, FlatNotZeroed, Discarded),
-    *(Clipping, Modes, Losses, Repeats, Replicas, Recomputation),
+    *(Table, Membership, Gradients, Rounding, Rates, Clipping),
+    *(NotZeroed, FlatNotZeroed, NotZeroedByHand, Discarded, OneOfSeveral),
+    *(Modes, Losses, Repeats, Replicas, Recomputation),
 )
 _EARLY_STEPS = 8  # in these the core follows the loop's own calls, as a rerun needs
 _FIRST_GRAPHS, _GRAPHS_A_STEP = 8, 3
@@ -139,6 +140,8 @@ class LoopCheck:
         self._run.forget_weights()
         with suppress(RuntimeError):  # the error may have taken the GPU with it
             self._stop_hearing()
+            if error is None:
+                self._tell("before_finish")
             self._deliver(wait=error is None)
             if error is not None and not isinstance(error, KeyboardInterrupt):
                 # What the rest of the run would have shown is not known.

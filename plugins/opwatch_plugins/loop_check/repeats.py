@@ -112,6 +112,8 @@ class Repeats(Check):
     def finish(self) -> None:
         if len(self._seen) >= 8:
             self._judge()
+        elif self._count < _BATCHES and len({each.stream for each in self._seen}) == 1:
+            self._judge_stream(self._seen)
         if self._exchange is not None:
             self._exchange.finish()
 
@@ -140,7 +142,7 @@ class Repeats(Check):
 
     def _judge_stream(self, seen: list[_Seen]) -> None:
         rows: list[Sequence[Hashable]] = [each.rows for each in seen]
-        if seen[0].stream is None or len(seen) < 8:
+        if seen[0].stream is None or len(seen) < 4:
             return  # without a loader, this is how loops take several steps on one batch
         if not comes_again_at_once(rows):
             # Each worker may have augmented its copy differently.

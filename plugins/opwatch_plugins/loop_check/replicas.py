@@ -52,7 +52,7 @@ class Replicas(Check):
         self._names: dict[int, tuple[int, list[str]]] = {}  # of each note that is on its way
         self._agreed: int | None = None
         self._gap: _Gap | None = None
-        self._were_apart = self._reunite = False
+        self._steps_apart, self._reunite = 0, False
         self._source: str | None = None
 
     def is_resting(self) -> bool:
@@ -126,8 +126,8 @@ class Replicas(Check):
             return  # the ranks have different parts of a model
         step, names = self._names.pop(number)
         for values in zip(*(note["trail"] for note in notes), strict=False):
-            self._reunite |= self._were_apart and len(set(values)) == 1
-            self._were_apart = len(set(values)) > 1
+            self._reunite |= self._steps_apart > 0 and len(set(values)) == 1
+            self._steps_apart = self._steps_apart + 1 if len(set(values)) > 1 else 0
         columns = list(zip(*(note["weights"] for note in notes), strict=True))
         differing = [at for at, column in enumerate(columns) if len(set(column)) > 1]
         if not differing:
@@ -139,13 +139,17 @@ class Replicas(Check):
         gradients = [note["gradient"] for note in notes]
         self._gap = _Gap(
             self._agreed,
-            step if self._gap is None else self._gap.first,
+            step - max(self._steps_apart - 1, 0) if self._gap is None else self._gap.first,
             step,
             [names[at] for at in differing],
             [rank for rank in first if first[rank] != usual] if count > len(first) / 2 else [],
             any(gradients[0]) and all(each == gradients[0] for each in gradients),
         )
         self._judge(_PATIENCE)
+
+    def before_finish(self) -> None:
+        if self._exchange is not None and len(self._trail) >= _LEAST:
+            self._look()
 
     def finish(self) -> None:
         if self._exchange is not None:
@@ -175,7 +179,7 @@ class Replicas(Check):
             + (f"; in {gap.names[0]}, all agree but rank {odd}" if odd else ""),
             advice,
             meant=not is_tied,
-            step=gap.first if gap.agreed is None else gap.agreed,
+            step=gap.first if gap.agreed is None else max(gap.first - 1, gap.agreed),
             parameters=gap.names,
             source=self._source,
             evidence={

@@ -182,12 +182,62 @@ class FlatNotZeroed(Check):
         self.read_later(kept, lambda flags: report() if any(flags) else None)
 
 
+class NotZeroedByHand(Check):
+    """The same in a loop without an optimizer, where a change of the weights shows an update."""
+
+    kinds = NotZeroed.kinds
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        #: The step of the last backward, and the checksums of a weight and its gradient after it.
+        self._after: tuple[int, str, list[Tensor]] | None = None
+        self._reuses = 0
+
+    def is_resting(self) -> bool:
+        return self._after is None
+
+    def before_update(self, step: Step) -> None:
+        if step.optimizer is None and self.run.looking:
+            for name in self._with_gradients()[-1:]:
+                self._after = step.index, name, self._checksums(name)
+
+    def before_backward(self, graph: LossGraph) -> None:
+        after, self._after = self._after, None
+        if after is None or self.context.optimizers or after[1] not in self.run.weights.named:
+            return
+        (used_in, name, before), step = after, self.context.step
+        names, source = self._with_gradients(), self.context.source()
+
+        def judge(read: list[Tensor]) -> None:
+            weight, gradient, new_weight, new_gradient = (each.tolist() for each in read)
+            is_reused = weight != new_weight and gradient == new_gradient and any(gradient)
+            self._reuses = self._reuses + 1 if is_reused else 0
+            if self._reuses == 2:
+                _report_reuse(self, step, used_in, 1, names, source, by_hand=True)
+
+        self.read_later([*before, *self._checksums(name)], judge)
+
+    def _with_gradients(self) -> list[str]:
+        return [name for name, p in self.run.weights.named.items() if p.grad is not None]
+
+    def _checksums(self, name: str) -> list[Tensor]:
+        weight = self.run.weights.named[name]
+        return [checksum_of(weight), checksum_of(weight.grad)]
+
+
 def _report_reuse(
-    check: Check, step: int, used_in: int, backwards: int, names: list[str], source: str | None
+    check: Check,
+    step: int,
+    used_in: int,
+    backwards: int,
+    names: list[str],
+    source: str | None,
+    by_hand: bool = False,
 ) -> None:
     if backwards:
         what = "nothing cleared them, so backward added the new gradients to the old ones"
         advice = "Call optimizer.zero_grad() after each optimizer.step()."
+        advice = "Call model.zero_grad() after each update." if by_hand else advice
     else:
         what = "the optimizer stepped again with no backward in between"
         advice = "Call optimizer.step() once for each backward. scaler.step() includes it."

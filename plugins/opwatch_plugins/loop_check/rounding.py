@@ -96,7 +96,7 @@ class Rounding(Check):
             (names[id(p)], p, group["lr"])
             for group in groups
             for p in group["params"]
-            if (p.dtype in _NARROW or group["lr"] < 1e-6) and group["lr"] > 0
+            if (p.dtype in _NARROW or group["lr"] < 1e-6 or self.run.steps <= 8) and group["lr"] > 0
             if p.grad is not None and id(p) in names
         ]
         if chosen := chosen[:: len(chosen) // _MAX_TENSORS + 1]:

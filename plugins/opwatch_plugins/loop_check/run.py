@@ -143,8 +143,9 @@ class Run:
 class Check:
     """Looks for some `kinds` of problem. Its methods that are named like hooks are called so.
 
-    `finish()` is called when the monitor leaves, for what is not known until then. A check that
-    has joined `run.wanting_ops` may get `on_op(op)` for one step, and then `ops_over()`.
+    When the monitor leaves it gets `before_finish()`, then all results that are on their way, and
+    then `finish()`. `read_graph(graph, nodes)` shows it the few graphs that are read. One that has
+    joined `run.wanting_ops` may get `on_op(op)` for one step, and then `ops_over()`.
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ()
