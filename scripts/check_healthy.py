@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from healthy_programs import PROGRAMS, outcome
 
 # Two of the examples make a NaN on purpose.
-PLUGINS = {"nan_check": {"mode": "replay", "action": "warn"}, "loop_check": {}}
+PLUGINS = {"nan_check": {"mode": "replay", "action": "warn"}, "spike_check": {}, "loop_check": {}}
 
 
 def is_sound(name):

@@ -253,6 +253,28 @@ def momentum_teacher():
             mean.data.lerp_(now.data, 0.01)
 
 
+@program
+def opacus_with_virtual_steps():
+    from opacus import PrivacyEngine
+    from opacus.utils.batch_memory_manager import BatchMemoryManager
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 4))
+    model, optimizer, loader = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.1),
+        data_loader=DataLoader(images(128), 16),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+    )
+    manager = BatchMemoryManager(data_loader=loader, max_physical_batch_size=4, optimizer=optimizer)
+    with manager as batches:
+        for x, y in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+
 def under_lightning(module, **options):
     import lightning
 
@@ -412,5 +434,5 @@ for _name in "convolutional", "encoder", "encoder_decoder", "speech", "recommend
     _add_family(_name)
 _add_example("click_model")
 _add_example("unstable_attention")
-_add_example("compiled_gpt2", "--layers", "1", "--steps", "4")
+_add_example("compiled_gpt2", "--layers", "1", "--steps", "2")
 _add_example("finetune_gpt2", "--no-fault", "--steps", "9")

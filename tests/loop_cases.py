@@ -550,6 +550,15 @@ def only_the_head_zeroed(t):
     return cleared(t, lambda model, step: model.head.zero_grad())
 
 
+@bug("gradients_not_zeroed", parameters=[])
+def bare_tensor_never_zeroed(t):
+    optimizer = t.adam([weight := torch.zeros(8, 4, requires_grad=True)])
+    for x, y in t.batches(4):
+        F.mse_loss(x @ weight, y).backward()
+        optimizer.step()
+    return nn.ParameterList([weight.detach()])
+
+
 @bug("gradients_not_zeroed")
 def stepped_twice(t):
     optimizer = t.adam(model := mlp())

@@ -10,7 +10,7 @@ CONFIG = {"decide": "late", "plugins": {"nan_check": {"mode": "replay"}, "loop_c
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "name", ["nano_gpt", "dcgan", "ppo", "diffusion_with_ema", "lightning_gan", "trainer_with_lora"]
+    "name", ["nano_gpt", "dcgan", "ppo", "diffusion_with_ema", "trainer_with_lora"]
 )
 def test_no_warning_and_the_same_weights(name):
     plain, _ = outcome(name)

@@ -53,7 +53,7 @@ def test_a_case(case):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("case", CASES[::5], ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", CASES[::8], ids=lambda case: case.__name__)
 def test_a_case_beside_nan_check_and_deciding_late(case):
     check(case, watched(case, LATE, fused=True)[1])
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opwatch.plugin import LossGraph, Pass, Step
+from opwatch.plugin import LossGraph, Pass, Step, tensor_hooks
 from opwatch_plugins.loop_check.graph import leaves_of
 from opwatch_plugins.loop_check.probes import checksum_of
 from opwatch_plugins.loop_check.reporter import NAMES
@@ -74,7 +74,7 @@ class Discarded(Check):
         self._unused = [*self._unused[-_FOLLOWED_PASSES:], backward]
 
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
-        if not self._unused:
+        if self._is_done or not self._unused:
             return
         is_all = self._unused[-1].of_pass.dropped
         if not is_all and isinstance(owner, Optimizer) and self._unused[-1].reaches:
@@ -134,6 +134,8 @@ class Discarded(Check):
         unused, self._unused = self._unused, []
         if self._lost is None:
             self._lost = _Loss(unused[0].step, source, unused[0].source, set())
+            held = self.run.weights.held.values()
+            self._lost.unread = not any(map(_has_other_readers, held))
             if not self._had_update:
                 self._checksums = self._weight_checksums()
         self._lost.passes += len(unused)
@@ -174,7 +176,7 @@ class Discarded(Check):
         names = [name for name in held if name in lost.names] or held
         self.report(
             "gradients_discarded",
-            message.format(NAMES if names else "the weights"),
+            message.format(NAMES),
             advice,
             meant=meant,
             step=lost.step,
@@ -182,6 +184,12 @@ class Discarded(Check):
             source=lost.cleared_at or lost.backward_at,
             evidence={"discarded_passes": lost.passes, "backward_at": lost.backward_at},
         )
+
+
+def _has_other_readers(parameter: Tensor) -> bool:
+    """Hooks see gradients too. Opacus' leave theirs on the parameter, as `grad_sample`."""
+    notes = vars(parameter).values()
+    return bool(tensor_hooks(parameter)) or any(isinstance(each, Tensor) for each in notes)
 
 
 @dataclass

@@ -100,9 +100,8 @@ class Modes(Check):
             if modes is None or model.was_evaluated or self.run.looking or not module.training:
                 modes = list(map(_TRAINING, model.layers))
             self._note_training(model, module, modes, call)
-        elif model.updates and not model.serves_training:
-            if any(modes := list(map(_TRAINING, model.layers))):
-                self._note_burst(model, modes, call)
+        elif model.updates and not model.serves_training and any(map(_TRAINING, model.layers)):
+            self._note_burst(model, list(map(_TRAINING, model.layers)), call)
 
     def _register(self, module: nn.Module) -> _Model:
         layers = [each for each in module.modules() if each is not module and _has_modes(each)]

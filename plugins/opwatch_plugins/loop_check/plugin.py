@@ -188,14 +188,17 @@ class LoopCheck:
     def _read(self, graph: LossGraph) -> None:
         self._graphs += 1
         self._graphs_in_step += 1
-        names, nodes = self._run.weights.names, list(graph.nodes())
+        names, held, nodes = self._run.weights.names, self._run.weights.held, list(graph.nodes())
         for node in nodes:
             # A compiled graph takes every parameter that it reads, with a gradient or without.
             hides = is_compiled(node)
             self._saw_compiled_graph |= hides
             for parent in inputs_of(node):
-                if (name := names.get(id(getattr(parent, "variable", None)))) is not None:
+                leaf = id(getattr(parent, "variable", None))
+                if (name := names.get(leaf)) is not None:
                     self._run.reached[name] = self._run.reached.get(name, False) or not hides
+                elif leaf in held:
+                    self._run.reached_unnamed.add(leaf)
         self._tell("read_graph", graph, nodes)
 
     def _rerun(self, step: Step) -> None:

@@ -45,7 +45,7 @@ class Reporter:
             self._reported.add(key)
             self._context.report_problem(
                 kind,
-                message.replace(NAMES, in_words(kept)),
+                message.replace(NAMES, in_words(kept) or "the weights"),
                 advice,
                 level="info" if meant else "warning",
                 parameters=kept,

@@ -14,7 +14,7 @@ from opwatch.plugin import LossGraph, Step, plain_tensor, version
 from opwatch_plugins.loop_check.graph import leaves_of
 from opwatch_plugins.loop_check.probes import checksum_of, values_of
 from opwatch_plugins.loop_check.reporter import NAMES
-from opwatch_plugins.loop_check.run import Check, Run
+from opwatch_plugins.loop_check.run import Check, Run, parameters_of
 
 _PROBED = 8  # gradients whose values are read; the others are followed on the host alone
 
@@ -70,11 +70,7 @@ class NotZeroed(Check):
             return
         checksums, parameters = None, []
         if self.run.looks_at(optimizer):
-            named = self.run.weights.of(optimizer)
-            # Master copies and the like get their gradients by a copy, which needs no clearing.
-            is_sharded = any(hasattr(p, "device_mesh") for p in named.values())
-            if is_sharded or not self.run.reached.keys().isdisjoint(named):
-                parameters = [p for p in named.values() if p.grad is not None]
+            parameters = [p for p in self._accumulating(optimizer) if p.grad is not None]
             if parameters:
                 self._sentinels[optimizer] = weakref.ref(parameters[-1])
                 checksums = [
@@ -84,6 +80,15 @@ class NotZeroed(Check):
             parameters = [p for p in (sentinel(),) if p is not None]
         if used := _used(parameters):
             self._since[optimizer] = _SinceUpdate(self.context.step, used, checksums)
+
+    def _accumulating(self, optimizer: Optimizer) -> list[Tensor]:
+        """Master copies and the like get their gradients by a copy, which needs no clearing."""
+        named = self.run.weights.of(optimizer)
+        is_sharded = any(hasattr(p, "device_mesh") for p in named.values())
+        if not is_sharded and self.run.reached.keys().isdisjoint(named):
+            named = {}
+        unnamed = (p for p in parameters_of(optimizer) if id(p) in self.run.reached_unnamed)
+        return [*unnamed, *named.values()]
 
     def before_backward(self, graph: LossGraph) -> None:
         for optimizer, since in list(self._since.items()):
@@ -95,7 +100,7 @@ class NotZeroed(Check):
                 del self._since[optimizer]
                 continue
             if is_first and since.checksums is None:
-                since.used = _used([*self.run.weights.of(optimizer).values()])
+                since.used = _used(self._accumulating(optimizer))
             elif is_first:
                 since.kept = since.are_unchanged()  # a decay through `.data` shows only here
             since.backwards += 1

@@ -92,6 +92,8 @@ class Run:
         self.once_frozen: set[str] = set()
         #: The names of those in a loss's graph, each with whether it was outside compiled code.
         self.reached: dict[str, bool] = {}
+        #: The ids of an optimizer's tensors in such a graph that no model names.
+        self.reached_unnamed: set[int] = set()
         #: The ids of tensors that lack a gradient for a reason that has been reported.
         self.explained: set[int] = set()
         self.arriving = ReadoutQueue[tuple["Check", Arrival, Copies]]()
