@@ -122,7 +122,8 @@ def test_a_bad_sample_a_nan_a_change_a_kill_and_a_resume(device, cli):  # noqa: 
     ]
     # A restarted job has its own config again, without the plugin that was added.
     assert {each["event"] for each in report["warnings"]} == {
-        *("problem", "early_warning", "state_unused")
+        "early_warning",
+        "state_unused",
     }
 
     assert Path("set").read_text() == "0"
