@@ -78,6 +78,14 @@ def test_the_guide(guide, cli, own_imports):  # noqa: F811
     assert checked >= 2
 
 
+def test_the_readme_shows_what_the_demo_prints(cli, own_imports):  # noqa: F811
+    blocks = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    shown = [text for _, language, text in blocks if language == "text"]
+    printed = cli("demo")[1]
+    assert len(shown) == 3
+    assert [text for text in shown if not re.search(pattern(text), printed)] == []
+
+
 def test_a_wrong_line_number_is_noticed():
     shown = pattern("line .../a.py:3, loss 0.5")
     assert re.search(shown, "line  /home/a.py:3, loss 1.2e-03")
