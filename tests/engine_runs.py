@@ -31,13 +31,11 @@ from torch.utils.data import DataLoader
 
 import opwatch
 from dump_support import rows
-from opwatch.config import default
+from opwatch.config.default import DEFAULT
 from support import read_events
 
 STEPS, BAD_STEP, SIZE, LIMIT = 4, 2, 3, 0.5
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-CHECKERS = {"spike_check": {}, "loop_check": {}}
-DEFAULT = default.DEFAULT | {"plugins": CHECKERS | default.DEFAULT["plugins"]}
 _folders = itertools.count()
 
 

@@ -8,7 +8,7 @@ import itertools
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, reduce
@@ -260,6 +260,12 @@ def outside_inference() -> AbstractContextManager[None]:
 def _leave_inference() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():  # the first would switch gradients on
         yield
+
+
+def norms_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each one's L2 norm, in a float32 vector."""
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(list(tensors), 2, torch.float32))
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

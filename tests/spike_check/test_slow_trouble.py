@@ -86,11 +86,13 @@ def test_logits_that_are_high_and_steady(device):
 
 
 def test_the_unstable_example_is_warned_of_before_it_overflows():
-    with monitor_for(
-        decide="late", beside={"nan_check": {"mode": "replay"}}, settings={}
-    ) as monitor:  # noqa: SIM117
-        with pytest.raises(Exception, match=r"NaN|Infinity"):
-            runpy.run_path(str(ROOT / "examples/unstable_attention.py"), run_name="__main__")
+    with (
+        monitor_for(
+            decide="late", beside={"nan_check": {"mode": "replay"}}, settings={}
+        ) as monitor,
+        pytest.raises(Exception, match=r"NaN|Infinity"),
+    ):
+        runpy.run_path(str(ROOT / "examples/unstable_attention.py"), run_name="__main__")
     [overflow] = read_events(monitor.run_dir, "nonfinite")
     warned = [step for kind, step in found(monitor) if kind == "attention_logit_growth"]
     assert warned and warned[0] < overflow["step"] - 2

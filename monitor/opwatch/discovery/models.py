@@ -102,9 +102,7 @@ class Models:
         """`module` is being given a parameter or buffer."""
         self._alive[id(module)] = module
         table = _torch.own_buffers(module) if is_buffer else _torch.own_parameters(module)
-        # FSDP1 takes its parameters off their modules and puts them back in each pass.
-        is_new = name not in table and not self.shards.holds_place((id(module), name))
-        if is_new and id(module) in self.members:
+        if name not in table and id(module) in self.members:
             self._stale()
 
     def register(self, module: nn.Module, outermost: bool) -> Member | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import utils
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
 from opwatch.bus.source import find_site
@@ -25,6 +26,7 @@ class Clipping:
         #: The one that has scaled a loss most recently.
         self.scaler: torch.amp.GradScaler | None = None
         self._core = core
+        self._of_fsdp1 = WeakIdKeyDictionary()  # the models' generation, and what it clips
         self._inside = False  # `clip_grad_norm_` calls `clip_grads_with_norm_`
 
     def install(self, undo: ExitStack) -> None:
@@ -84,31 +86,37 @@ class Clipping:
             is_partial = shards.holds(parameters[0]) and is_distributed()
             norm = None if is_partial else result
         if not any(engine.hides_gradients for engine in core.models.engines):
-            self._note(parameters, limit, by_value, norm)
+            self._note(shards.shown(parameters), limit, by_value, norm, self._is_scaled(parameters))
         return result
 
     def by_fsdp1(self, original: Any, fsdp: Any, max_norm: float, norm_type: float = 2.0) -> Any:
-        step, self._inside = self._core.machine.step, True
+        """A rerun could not repeat its collective, so it is not recorded."""
+        core, self._inside = self._core, True
         try:
-            norm = original(fsdp, max_norm, norm_type)
+            with core.tape.lifted():
+                norm = original(fsdp, max_norm, norm_type)
         finally:
             self._inside = False
-        if step is not None and step.passes:
-            with self._core.bus.suspended():
-                parameters = list(fsdp.parameters())
-            self._note(parameters, max_norm, False, norm if float(norm_type) == 2 else None)
+        if core.machine.step is not None and core.machine.step.passes:
+            generation, shown = self._of_fsdp1.get(fsdp, (None, []))
+            with core.bus.suspended():
+                if generation != core.models.generation:
+                    shown = core.models.shards.shown(list(fsdp.parameters()))
+                    self._of_fsdp1[fsdp] = core.models.generation, shown
+                is_scaled = self._is_scaled(fsdp.parameters())
+            self._note(shown, max_norm, False, norm if float(norm_type) == 2 else None, is_scaled)
         return norm
 
-    def _note(self, parameters: list[Tensor], limit: Any, by_value: bool, norm: Any) -> None:
-        core = self._core
-        with core.bus.suspended():
-            assert core.machine.step is not None
-            last = core.machine.step.passes[-1]
-            scale = last.loss_scale if self._is_scaled(parameters) else None
-            shown, site = core.models.shards.shown(parameters), find_site(sys._getframe(1), None)
+    def _note(
+        self, shown: list[Tensor], limit: Any, by_value: bool, norm: Any, is_scaled: bool
+    ) -> None:
+        with self._core.bus.suspended():
+            assert self._core.machine.step is not None
+            last, site = self._core.machine.step.passes[-1], find_site(sys._getframe(1), None)
+            scale = last.loss_scale if is_scaled else None
             last.clips.append(Clip(shown, limit, by_value, _torch.whole_value(norm), scale, site))
 
-    def _is_scaled(self, parameters: list[Tensor]) -> bool:
+    def _is_scaled(self, parameters: Iterable[Tensor]) -> bool:
         if self.scaler is None or not self.scaler.is_enabled():
             return False
         unscaled = _torch.unscaled_optimizers(self.scaler)

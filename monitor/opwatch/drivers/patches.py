@@ -129,7 +129,11 @@ class Patches:
                 _eager_only(lambda module, name, child: models.note(module, child))
             ),
             module_hooks.register_module_parameter_registration_hook(
-                _eager_only(lambda module, name, _: models.note_tensor(module, name, False))
+                _eager_only(
+                    lambda module, name, _: models.note_tensor(module, name, False),
+                    # FSDP1 takes its parameters off their modules and puts them back in each pass.
+                    unless=models.shards.holds_place,
+                )
             ),
             module_hooks.register_module_buffer_registration_hook(
                 _eager_only(lambda module, name, _: models.note_tensor(module, name, True))
@@ -254,12 +258,14 @@ def _with_original(owner: Any, handler: Callable[..., Any], original: Any) -> An
     return handler(original, owner)
 
 
-def _eager_only(hook: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
+def _eager_only(
+    hook: Callable[[Any, str, Any], None], unless: Callable[[Any, str], bool] | None = None
+) -> Callable[[Any, str, Any], None]:
     """A compiled forward that assigns to a buffer runs these hooks, and must not break there."""
     hidden = _torch.never_compiled(hook)
 
     def eager(module: Any, name: str, value: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or (unless and unless(module, name))):
             hidden(module, name, value)
 
     return eager

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from opwatch import _torch
-from opwatch.engines.engine import Engine, Piece, Place
+from opwatch.engines.engine import Engine, Piece
 from opwatch.engines.fsdp1 import FlatUnit
 
 
@@ -121,8 +121,8 @@ class Shards:
     def holds(self, parameter: Tensor | None) -> bool:
         return id(parameter) in self._by_id
 
-    def holds_place(self, place: Place) -> bool:
-        return place[1] in self._by_place.get(place[0], ())
+    def holds_place(self, module: nn.Module, name: str) -> bool:
+        return name in self._by_place.get(id(module), ())
 
     def table_of(self, module: nn.Module) -> dict[str, Any]:
         """The module's own parameters, as plugins see them."""
@@ -149,18 +149,19 @@ class Shards:
         for entry in self._each():
             found = entry.engine.gradients()
             for shard, piece, gradient in zip(entry.shards, entry.pieces, found, strict=True):
-                if gradient is not None:
-                    gradient = _shaped(gradient.detach(), piece)
-                    _mark(gradient, piece)
-                shard.grad = gradient
+                fits = gradient is None or gradient.shape == shard.shape
+                shard.grad = gradient if fits else _shaped(gradient, piece)  # type: ignore[arg-type]
 
-    def unscaled_gradient(self, parameter: Tensor, scale: Tensor) -> Tensor:
-        """Of any parameter. A shard's may be in half precision, which could not hold the result."""
-        assert parameter.grad is not None
+    def gradient_of(self, parameter: Tensor, scale: Tensor | None) -> Tensor:
+        """Of any parameter, without the loss scale. A shard's is marked as a shard."""
+        gradient = parameter.grad
+        assert gradient is not None
         if (piece := self._pieces.get(id(parameter))) is None:
-            return parameter.grad / scale
-        _mark(gradient := parameter.grad.float() / scale.to(parameter.device), piece)
-        return gradient
+            return gradient if scale is None else gradient / scale
+        # In half precision, what the scale has lifted would be lost again.
+        own = gradient.detach() if scale is None else gradient.float() / scale.to(gradient.device)
+        _mark(own, piece)
+        return own
 
     def hide_gradients(self) -> None:
         """So that the engine can free them."""

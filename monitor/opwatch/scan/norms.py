@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opwatch.gpu.readout import Readout
-from opwatch.scan.reference import squares_of
+from opwatch.scan.reference import finite_norms, squares_of
 from opwatch.scan.table import TablePlan
 
 
@@ -51,9 +51,12 @@ class GradientNorms:
 
     def _add_others(self, positions: list[int], tensors: Sequence[Tensor]) -> None:
         device = self.squares.device
-        found = [squares_of(tensor) for tensor in tensors]
-        squares = torch.stack([each.to(device) for each, _ in found])
-        flags = [flag.to(device) for _, flag in found if flag is not None]
+        if (norms := finite_norms(tensors)) is not None:
+            squares, flags = norms.double().square(), []
+        else:
+            found = [squares_of(tensor) for tensor in tensors]
+            squares = torch.stack([each.to(device) for each, _ in found])
+            flags = [flag.to(device) for _, flag in found if flag is not None]
         index = torch.tensor(positions, device="cpu").to(device, non_blocking=True)
         self._add(index, squares, torch.stack(flags).any() if flags else None)
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from opwatch import _torch
 from opwatch.scan.tally import Tally
+
+_QUICK = (torch.float32, torch.bfloat16)
 
 
 def tally_of(tensor: Tensor, samples: int = 0) -> Tally | None:
@@ -42,11 +46,19 @@ def tally_of(tensor: Tensor, samples: int = 0) -> Tally | None:
     return Tally((nans, posinfs, neginfs), first, samples if rows else 0, tuple(rows), among_zeros)
 
 
+def finite_norms(tensors: Sequence[Tensor]) -> Tensor | None:
+    """Their L2 norms from one call, if all are common CPU tensors and all norms are finite."""
+    if not tensors or not all(each.is_cpu and each.dtype in _QUICK for each in tensors):
+        return None
+    norms = _torch.norms_of(tensors)
+    return norms if math.isfinite(norms.max()) else None
+
+
 def squares_of(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """Its sum of squares in float64, and whether it holds a non-finite value. None means no."""
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    if values.is_cpu and values.dtype in (torch.float32, torch.bfloat16):
+    if values.is_cpu and values.dtype in _QUICK:
         quick = torch.linalg.vector_norm(values, dtype=torch.float32)
         if math.isfinite(quick):
             return quick.double().square(), None

@@ -15,7 +15,7 @@ from opwatch.gpu.slots import Slots
 from opwatch.scan.alarm import Alarm
 from opwatch.scan.launcher import Collected, Request, ScanLauncher
 from opwatch.scan.layout import FORMATS
-from opwatch.scan.reference import tally_of
+from opwatch.scan.reference import finite_norms, tally_of
 from opwatch.scan.table import TensorTable
 from opwatch.scan.tally import FIRST_LOWEST, SLOT_WORDS, Tally
 
@@ -87,7 +87,10 @@ class Scanner:
             alarm,
             keep=False,
         )
-        for at in (at for at in others if not (alarm.on_host or tensors[at].is_cuda)):
+        on_host = [at for at in others if not tensors[at].is_cuda]
+        if len(on_host) > _FEW and finite_norms([tensors[at] for at in on_host]) is not None:
+            return
+        for at in (at for at in on_host if not alarm.on_host):
             if tally := tally_of(tensors[at]):
                 alarm.on_host = bool(tally.kinds & ~tolerated[at])
 

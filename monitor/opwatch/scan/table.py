@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_uint64, c_void_p, memmove
 from importlib import resources
-from operator import attrgetter
+from operator import attrgetter, not_, or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,7 +119,9 @@ def _located(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
     with suppress(RuntimeError):  # a sparse or a lazy one has no address
         if _PLAIN.issuperset(map(type, tensors)):
             addresses = list(map(Tensor.data_ptr, tensors))
-            if all(addresses) and not any(map(_IS_NESTED, tensors)):
+            # A rank's shard of a parameter may be empty, and then has no address either.
+            located = all(addresses) or all(map(or_, addresses, map(not_, map(_BYTES, tensors))))
+            if located and not any(map(_IS_NESTED, tensors)):
                 return tensors, addresses
     stored = map(_torch.stored_values, tensors)
     values = [_NOTHING if each is None or not each.data_ptr() else each for each in stored]

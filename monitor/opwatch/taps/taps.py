@@ -182,8 +182,7 @@ class Taps:
             for path, parameter in self._models.shown_parameters().items():
                 gradient = parameter.grad if id(parameter) in updated else None
                 if gradient is not None and watches.wanting(taps, path, tied):
-                    if scale is not None:
-                        gradient = self._models.shards.unscaled_gradient(parameter, scale)
+                    gradient = self._models.shards.gradient_of(parameter, scale)
                     watches.show_named(taps, {path: gradient}, self._number, tied)
 
     def after_update(self) -> None:
