@@ -134,6 +134,9 @@ def test_a_script_without_a_step_gets_a_warning(cli):
     Path("short.py").write_text("pass")
     assert "no training step" in cli(*RUN, "short.py")[2]
     assert "no training step" not in cli(*RUN, "train.py")[2]
+    Path("short.py").write_text("import torch; torch.nn.Linear(1, 1)(torch.ones(1))")
+    err = cli(*RUN, "short.py")[2]
+    assert ("no training step" in err) == ("opwatch: 0 steps" in err)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import linecache
 import multiprocessing
 import os
@@ -63,7 +64,9 @@ def note(*_):
 
 
 def wait():
-    time.sleep(60)
+    """In short sleeps, since Python sleeps through a signal that comes just as a sleep begins."""
+    for _ in range(600):
+        time.sleep(0.1)
 
 
 def no_handler():
@@ -223,6 +226,7 @@ def test_the_monitor_leaves_signals_as_they_were():
     def state():
         return signal.signal, signal.getsignal(SIGTERM), len(list(Path("/dev/fd").iterdir()))
 
+    gc.collect()  # garbage may hold files open
     before, threads = state(), set(threading.enumerate())
     with opwatch.Monitor({"plugins": {}}):
         assert signal.getsignal(SIGTERM) == before[1]

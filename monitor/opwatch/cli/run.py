@@ -69,7 +69,8 @@ def run(
                     script.execute()
             finally:
                 raised += [workers] * workers.raised
-            if monitor.state_dict()["step"] == 0 and not (raised or workers.trained):
+            has_step = monitor.state_dict()["step"] or monitor._runtime.machine.step is not None
+            if not (has_step or raised or workers.trained):
                 say(_NO_STEP)
     except (opwatch.NonFiniteError, opwatch.SpikeError) as error:
         raised.append(error)
