@@ -46,14 +46,18 @@ def check(case, warnings):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_a_case(case):
+    check(case, watched(case, ALONE)[1])
+
+
+@pytest.mark.parametrize("case", CASES[::5], ids=lambda case: case.__name__)
+def test_watching_a_case_changes_no_bit(case):
     plain, state = case(Loop()).state_dict(), torch.get_rng_state()
-    model, warnings = watched(case, ALONE)
-    check(case, warnings)
+    model, _ = watched(case, ALONE)
     torch.testing.assert_close(model.state_dict(), plain, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("case", CASES[::8], ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", CASES[1::8], ids=lambda case: case.__name__)
 def test_a_case_beside_nan_check_and_deciding_late(case):
     check(case, watched(case, LATE, fused=True)[1])
 

@@ -74,6 +74,12 @@ def test_what_is_probably_meant_is_info():
     assert (found["level"], found["kind"]) == ("info", "parameter_not_in_optimizer")
 
 
+def test_a_read_of_gradients_is_seen_through_another_function_mode():
+    with torch.device("cpu"):
+        run(cases.sharpness_aware)
+    assert problems() == []
+
+
 def test_the_table_and_the_report(cli):  # noqa: F811
     def tuned(t):
         blocks = nn.ModuleList(cases.low_rank() for _ in range(3))

@@ -351,6 +351,8 @@ class Tape(TorchFunctionMode):
 
 def _is_loops_read(func: Any, caller: FrameType) -> bool:
     """Whether it is a `.grad`, other than in PyTorch's own clipping and unscaling."""
+    while caller.f_back is not None and caller.f_code.co_name == "__torch_function__":
+        caller = caller.f_back  # another mode, such as that of `with torch.device(...)`
     is_pytorchs = caller.f_globals.get("__name__", "").startswith("torch.")
     return getattr(getattr(func, "__self__", None), "__name__", "") == "grad" and not is_pytorchs
 

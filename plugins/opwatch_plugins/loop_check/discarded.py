@@ -109,7 +109,8 @@ class Discarded(Check):
             self._report(
                 first,
                 f"before each update, the gradients of {lost.passes} of {lost.passes + len(used)} "
-                "backward passes are cleared, so {} learn only from the rest",
+                "backward passes are cleared, so {} learn only from the rest"
+                + ("" if first.unread else ", unless the loop keeps them elsewhere"),
                 "Call zero_grad() once for each update, right after optimizer.step().",
                 meant=not first.unread,
             )
