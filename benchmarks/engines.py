@@ -146,7 +146,7 @@ def measure(name, options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=ENGINES)
-    parser.add_argument("--rows", type=int, default=8, help="sequences in each rank's batch")
+    parser.add_argument("--rows", type=int, default=4, help="sequences in each rank's batch")
     parser.add_argument("--steps", type=int, default=20, help="timed in each round")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
