@@ -1,6 +1,6 @@
 """Runs the checks of tests/engine_runs.py in every mix, and the launchers that the tests leave out.
 
-python scripts/engine_matrix.py engines [--backend nccl] [--ranks N] [--only WORD...]
+python scripts/engine_matrix.py engines [--backend nccl] [--ranks N] [--only WORD...] [--every N]
 python scripts/engine_matrix.py launchers
 """
 
@@ -54,6 +54,7 @@ def checks():
 
 def engines(options):
     chosen = [each for each in checks() if set(options.only) <= {each[0], *each[1].split()}]
+    chosen = chosen[:: options.every]
     seconds = 60 + 30 * len(chosen)
     arguments = run_checks, Path.cwd(), chosen, options.backend
     by_rank = run_ranks(options.ranks, *arguments, backend=None, seconds=seconds)
@@ -80,6 +81,7 @@ def main():
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--only", nargs="*", default=[], help="words of a check or a setup")
+    parser.add_argument("--every", type=int, default=1, help="run only every Nth check")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         results = list({"engines": engines, "launchers": launchers}[options.part](options))
