@@ -132,7 +132,9 @@ MODULES = [
     for root in ("monitor", "plugins")
     for path in sorted((ROOT / root).rglob("*.py"))
 ]
-OWN_NAMES = {(unit_of(m.name), n) for m in MODULES if m.name != PRIVATE_TORCH for n in defined(m)}
+OWN_NAMES = {
+    (unit_of(m.name), n) for m in MODULES if not within(m.name, PRIVATE_TORCH) for n in defined(m)
+}
 
 
 def layer_of(name):
@@ -154,7 +156,7 @@ def the_core_imports_downwards(module):
 
 def no_file_writes_anothers_private_field(module):
     own = set(defined(module))
-    for node in module.nodes if module.name != PRIVATE_TORCH else ():
+    for node in () if within(module.name, PRIVATE_TORCH) else module.nodes:
         match node:
             case (
                 ast.Attribute(attr=name, ctx=ast.Store() | ast.Del())
@@ -208,9 +210,9 @@ def only_analysis_imports_duckdb(module):
         yield from (name for name in module.imports if within(name, "duckdb"))
 
 
-def private_torch_stays_in_one_module(module):
+def private_torch_stays_in_one_package(module):
     """An underscored name that its user does not define is PyTorch's, or the core's in a plugin."""
-    if module.name not in (PRIVATE_TORCH, PRIVATE_DEEPSPEED):
+    if not within(module.name, PRIVATE_TORCH, PRIVATE_DEEPSPEED):
         of_torch = (name for name in module.imports if within(name, "torch"))
         yield from (name for name in of_torch if any(map(is_private, name.split("."))))
         foreign = {n for n in attributes(module) if (unit_of(module.name), n) not in OWN_NAMES}
@@ -237,10 +239,10 @@ BREACHES = [
     (plugins_do_not_import_each_other, "opwatch_plugins.dump.a", "from ..balance import codec"),
     (analysis_imports_no_torch, "opwatch.analysis.a", "from torch import nn"),
     (only_analysis_imports_duckdb, "opwatch.cli.a", "import duckdb"),
-    (private_torch_stays_in_one_module, "opwatch.a", "from torch.utils import _pytree"),
-    (private_torch_stays_in_one_module, "opwatch.a", "torch._C.anything()"),
-    (private_torch_stays_in_one_module, "opwatch.a", "getattr(tensor, '_version')"),
-    (private_torch_stays_in_one_module, "opwatch_plugins.dump.a", "context._tracker"),
+    (private_torch_stays_in_one_package, "opwatch.a", "from torch.utils import _pytree"),
+    (private_torch_stays_in_one_package, "opwatch.a", "torch._C.anything()"),
+    (private_torch_stays_in_one_package, "opwatch.a", "getattr(tensor, '_version')"),
+    (private_torch_stays_in_one_package, "opwatch_plugins.dump.a", "context._tracker"),
 ]
 
 

@@ -15,8 +15,12 @@ from references.source import descriptions, members, one_line, signature, spelle
 
 # Users get these classes from opwatch without importing them, so the page gives no path.
 UNEXPORTED = {"Bundle", "Rerun", "Run", "Schema"}
-# PyTorch's built-in functions tell no signature, and have no docstring of ours.
-PYTORCHS_OWN = {"dispatch_modes": "()", "raw_stream": "(index, /)"}
+# PyTorch's built-in functions tell no signature, and have no docstring of ours. So each comes
+# with the module that describes it, and its arguments.
+PYTORCHS_OWN = {
+    "dispatch_modes": (_torch.dispatch, "()"),
+    "raw_stream": (_torch.tensors, "(index, /)"),
+}
 
 
 @dataclass(frozen=True)
@@ -71,13 +75,14 @@ def _section(title: str, listed: list[Promise]) -> Iterator[str]:
 def _spelling(promise: Promise) -> str:
     path = f"{promise.module}.{promise.name}"
     if promise.name in PYTORCHS_OWN:
-        return path + PYTORCHS_OWN[promise.name]
+        return path + PYTORCHS_OWN[promise.name][1]
     is_called = promise.constructed or not inspect.isclass(promise.value)
     return f"{path}{signature(promise.value)}" if is_called else path
 
 
 def _summary(promise: Promise) -> str:
-    home = _torch if promise.name in PYTORCHS_OWN else inspect.getmodule(promise.value)
+    own = PYTORCHS_OWN.get(promise.name)
+    home = own[0] if own else inspect.getmodule(promise.value)
     return _described(home, promise.name)
 
 
