@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ from opwatch._torch.compiler import not_compiled_itself, swap_compiler
 from opwatch._torch.dispatch import no_torch_function
 
 _C: Any = torch._C
+# Another thread may be inside a kernel, waiting for the GIL, when that is removed. The dispatcher
+# would free it under that thread, so the latest ones are held here.
+_removed = deque[Any](maxlen=1024)
 
 
 def aten_overload(name: str) -> Any:
@@ -42,4 +46,9 @@ def listen_to_op(name: str, heard: Callable[[dict[str, Any], Any], None]) -> Cal
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    return library._destroy
+
+    def undo() -> None:
+        _removed.append(torch.library.get_kernel(op, "BackendSelect"))
+        library._destroy()
+
+    return undo
