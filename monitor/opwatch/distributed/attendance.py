@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,13 +12,12 @@ import torch.distributed as dist
 
 from opwatch import _torch
 from opwatch.distributed.groups import is_distributed
+from opwatch.distributed.roll_call import wait_until
 
 #: How long a rank waits for a sign of the others. The manual states it.
 PATIENCE_S = 30.0
-_POLL_S = 0.005
 # For each default group, how many of this process's monitors have found all their peers.
 _meetings: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-_calls: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
 
 
 class Attendance:
@@ -49,7 +46,7 @@ class Attendance:
         """Those that have not signed in after `PATIENCE_S`."""
         self.sign_in()
         store, keys = _torch.default_store(), list(map(self._key, ranks))
-        if self._has_met or _wait(lambda: store.check(keys), PATIENCE_S):
+        if self._has_met or wait_until(lambda: store.check(keys), PATIENCE_S):
             return []
         if torch.cuda.is_initialized():  # The host may be ahead of a peer that is only slow.
             torch.cuda.synchronize()
@@ -68,27 +65,6 @@ class Attendance:
         return f"{self._prefix}/{rank}"
 
 
-def all_come(name: str, patience: float) -> bool:
-    """Whether all ranks call this with `name` before one loses patience. All hear the same."""
-    calls = _calls.setdefault(dist.group.WORLD, Counter())
-    calls[name] += 1
-    name = f"{name}/{calls[name]}"
-    with suppress(RuntimeError):  # The store has gone with a rank that failed.
-        store, answer = _torch.default_store(), f"opwatch/{name}/answer"
-        if store.add(f"opwatch/{name}", 1) == dist.get_world_size():
-            store.compare_set(answer, "", "yes")
-        _wait(lambda: store.check([answer]), patience)
-        return bool(store.compare_set(answer, "", "no") == b"yes")
-    return False
-
-
 def in_words(absent: list[int]) -> str:
     listed = ", ".join(map(str, absent[:8])) + (", ..." if len(absent) > 8 else "")
     return f"ranks {listed} have no monitor" if absent[1:] else f"rank {listed} has no monitor"
-
-
-def _wait(is_ready: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not (ready := is_ready()) and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
-    return ready

@@ -1,20 +1,27 @@
-"""Lets a rank learn, before it waits for the others, that one of them has dropped a plugin."""
+"""Lets a rank learn whether the others are coming, before it waits for them in a collective.
+
+It works through the job's store, since a rank that has gone on enters no collective of ours.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from opwatch import _torch
 
-_POLL_S = 0.0005
+_FIRST_POLL_S, _LAST_POLL_S = 0.0005, 0.05
+_calls: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
 
 
 class RollCall:
-    """Works through the job's store, since a rank that has gone on enters no collective of ours.
+    """For plugins that a rank may drop.
 
     `run` gives a name that is the same on all ranks, and new for each monitor.
     """
@@ -25,19 +32,40 @@ class RollCall:
 
     def excuse(self, plugin: str) -> None:
         """This rank answers no further call for `plugin`."""
-        _torch.default_store().set(f"opwatch/{self._run()}/{plugin}/dropped", "")
+        with suppress(RuntimeError):  # The store goes with the rank that hosts it.
+            _torch.default_store().set(f"opwatch/{self._run()}/{plugin}/dropped", "")
 
     def all_present(self, plugin: str, ranks: list[int]) -> bool:
-        """Waits until all `ranks` have come here, or one is excused. All get the same answer."""
-        store, prefix = _torch.default_store(), f"opwatch/{self._run()}/{plugin}"
+        """Waits until all `ranks` have come here, or one is excused."""
+        prefix = f"opwatch/{self._run()}/{plugin}"
         self._calls[plugin] += 1
         call = f"{prefix}/{ranks[0]}/{self._calls[plugin]}"
-        answer = f"{call}/answer"
-        deadline = time.monotonic() + _torch.timeout_of(dist.group.WORLD).total_seconds()
-        if store.add(call, 1) == len(ranks):
-            store.compare_set(answer, "", "yes")
-        while not store.check([answer]):
-            if store.check([f"{prefix}/dropped"]) or time.monotonic() > deadline:
-                store.compare_set(answer, "", "no")
-            time.sleep(_POLL_S)
-        return bool(store.get(answer) == b"yes")
+        patience = _torch.timeout_of(dist.group.WORLD).total_seconds()
+        return _call(call, len(ranks), patience, f"{prefix}/dropped")
+
+
+def all_come(name: str, patience: float) -> bool:
+    """Whether all ranks call this with `name` before one loses patience."""
+    calls = _calls.setdefault(dist.group.WORLD, Counter())
+    calls[name] += 1
+    with suppress(RuntimeError):  # The store has gone with a rank that failed.
+        return _call(f"opwatch/{name}/{calls[name]}", dist.get_world_size(), patience)
+    return False
+
+
+def _call(key: str, count: int, patience: float, *excuses: str) -> bool:
+    """Whether `count` ranks come before any key of `excuses` is set. All get the same answer."""
+    store, answer = _torch.default_store(), f"{key}/answer"
+    if store.add(key, 1) == count:
+        store.compare_set(answer, "", "yes")
+    wait_until(lambda: any(store.check([each]) for each in (answer, *excuses)), patience)
+    return bool(store.compare_set(answer, "", "no") == b"yes")
+
+
+def wait_until(is_ready: Callable[[], bool], seconds: float) -> bool:
+    """It asks ever less often, since all ranks but a slow one may be asking the same store."""
+    deadline, pause = time.monotonic() + seconds, _FIRST_POLL_S
+    while not (ready := is_ready()) and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(1.25 * pause, _LAST_POLL_S)
+    return ready

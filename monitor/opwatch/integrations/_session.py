@@ -14,8 +14,8 @@ from opwatch import monitor as monitors
 from opwatch.batches.batch import Batch
 from opwatch.batches.draws import RecentDraws
 from opwatch.config import RunConfig
-from opwatch.distributed.attendance import all_come
 from opwatch.distributed.groups import is_distributed
+from opwatch.distributed.roll_call import all_come
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.trainer import TrainerDriver
 from opwatch.errors import ConfigError, NonFiniteError
