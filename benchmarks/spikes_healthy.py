@@ -1,6 +1,6 @@
 """How many short healthy runs get a warning from spike_check. Each looks like trouble in some way.
 
-    python benchmarks/spikes_healthy.py [--seeds 0 1]
+    python benchmarks/spikes_healthy.py [--seeds 2 3]
 
 It runs on the CPU, in a few minutes.
 """
@@ -195,7 +195,7 @@ def warnings_of(kind, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3])
     seeds, quiet = parser.parse_args().seeds, 0
     gc.freeze()
     for kind in KINDS:

@@ -99,6 +99,21 @@ def test_a_loss_inside_a_compiled_graph(name, dynamic):
     check_sequences(name, "cpu", lambda model: torch.compile(model, **options))
 
 
+def test_a_compiled_loss_over_images():
+    torch.compiler.reset()
+    model, expected = nn.Conv2d(2, 2, 1), []
+    error = torch.compile(lambda a, b: F.mse_loss(a, b), backend="aot_eager", fullgraph=True)
+
+    def loss_of(model, images):
+        out = model(images)
+        expected.extend((out - images).square().mean((1, 2, 3)).tolist())
+        return error(out, images)
+
+    rows = stored(train(model, list(torch.randn(3, 4, 2, 5, 5)), loss_of, settings={}))
+    assert [row["loss"] for row in rows] == pytest.approx(expected, rel=1e-4)
+    assert {row["count"] for row in rows} == {50}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_loss_that_inductor_compiles(mode):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import opwatch
 from spiking import data, found, mlp, monitor_for, net, problems, train
 from support import ROOT, read_events
 
@@ -86,15 +87,12 @@ def test_logits_that_are_high_and_steady(device):
 
 
 def test_the_unstable_example_is_warned_of_before_it_overflows():
-    with (
-        monitor_for(
-            decide="late", beside={"nan_check": {"mode": "replay"}}, settings={}
-        ) as monitor,
-        pytest.raises(Exception, match=r"NaN|Infinity"),
-    ):
+    monitor = monitor_for(decide="late", beside={"nan_check": {"mode": "replay"}}, settings={})
+    with pytest.raises(opwatch.NonFiniteError), monitor:
         runpy.run_path(str(ROOT / "examples/unstable_attention.py"), run_name="__main__")
     [overflow] = read_events(monitor.run_dir, "nonfinite")
     warned = [step for kind, step in found(monitor) if kind == "attention_logit_growth"]
+    print(warned, overflow["step"])
     assert warned and warned[0] < overflow["step"] - 2
 
 

@@ -145,13 +145,14 @@ class Arrangement:
     def _comes_in_rounds(self, count: int) -> bool:
         """Whether the model gets `count` samples several times over, as for a loss over pairs."""
         inputs = [each.rows for builds_graph, each in self._placements if builds_graph]
-        return bool(inputs) and all(
-            len(rows) % count == 0
-            and list(rows[:count]) == list(range(count))
-            and None not in rows
-            and all(self._rows.is_one_sample(list({*rows[at::count]})) for at in range(count))  # type: ignore[arg-type]
+        if not inputs or count > self._rows.size or any(len(rows) % count for rows in inputs):
+            return False
+        rounds = (
+            (at, {r for r in rows[at::count] if r is not None})
             for rows in inputs
+            for at in range(count)
         )
+        return all(known and self._rows.is_one_sample(list({at, *known})) for at, known in rounds)
 
     @cached_property
     def _is_in_doubt(self) -> bool:

@@ -30,6 +30,15 @@ _CATEGORICAL = {
     F.multi_margin_loss,
     F.multilabel_soft_margin_loss,
 }
+#: These have one axis fewer than their input.
+_BY_ROW = {
+    F.cross_entropy,
+    F.nll_loss,
+    F.multi_margin_loss,
+    F.multilabel_soft_margin_loss,
+    F.cosine_embedding_loss,
+    F.triplet_margin_loss,
+}
 _LOSSES = _CATEGORICAL | {
     F.mse_loss,
     F.l1_loss,
@@ -168,26 +177,33 @@ def _plan(node: Node, output: int, factor: float, is_scaled: bool) -> list[_Plan
                 return []
             elements = graph.call_function(function, (), given | {"reduction": "none"})
             if "ignore_index" in given and target is not None and not target.is_floating_point():
-                counted = graph.call_method("ne", (given["target"], given["ignore_index"]))
+                counted = graph.call_function(torch.ne, (given["target"], given["ignore_index"]))
             source = next(iter(given.values()))
         else:
             source = elements = node.args[0]  # type: ignore[assignment]
             is_mean = name == "mean"
             if not _is_about_samples(source):
                 return []
-        elements = graph.call_function(_compact, (elements,))
+        elements = _compact(elements, None if function in _BY_ROW else _example(source))
     origin = _origin(source)
     flags = is_mean, function in _CATEGORICAL
     return [_Planned(output, name, elements, counted, origin, *flags, factor, is_scaled)]
 
 
-def _compact(elements: Tensor) -> Tensor:
-    """The same shape and sums, without the memory of a tensor as large as images or logits."""
-    elements = elements.detach()
-    kept = 1 if elements.dim() == 2 and _torch.size_hint(elements.numel()) > KEPT_WHOLE else 2
-    if axes := tuple(range(kept, elements.dim())):
-        return elements.float().mean(axes, keepdim=True).expand(elements.shape)
-    return elements.clone()
+def _compact(elements: Node, like: Tensor | None) -> Node:
+    """The same shape and sums, without the memory of a tensor as large as images or logits.
+
+    It uses PyTorch's functions, since methods or one of ours keep a graph out of its caches.
+    """
+    graph = elements.graph
+    detached = graph.call_function(torch.detach, (elements,))
+    rank = 0 if like is None else like.dim()
+    is_wide = like is not None and rank == 2 and _torch.size_hint(like.numel()) > KEPT_WHOLE
+    if not (axes := tuple(range(1 if is_wide else 2, rank))):
+        return graph.call_function(torch.clone, (detached,))
+    means = graph.call_function(torch.mean, (detached, axes, True), {"dtype": torch.float32})
+    both = graph.call_function(torch.broadcast_tensors, (means, detached))
+    return graph.call_function(operator.getitem, (both, 0))
 
 
 def _upstream(node: Any) -> Iterator[Node]:

@@ -180,15 +180,16 @@ class Judge:
                     excess, evidence = float(scores.excess[place]), evidence_of(found)
                     self._held.append(_Held(signals.step, track, scores, excess, suspect, evidence))
         track.add(found, spikes, applied)
+        track.is_adversarial = sum(bool(each.loss.first) for each in self.tracks.values()) > 1
         if self._held:
             self._release(is_last=False)
         if signals.loss is None or not track.loss.first or self._context.rank:
             return
         norm = signals.grad_norm if signals.is_finite else None
         reading = Block(signals.step, signals.loss, signals.rate, signals.update_rms, norm)
-        is_adversarial = sum(bool(each.loss.first) for each in self.tracks.values()) > 1
         start, is_signed = median(track.loss.first), track.loss.is_signed
-        if (climb := track.divergence.see(reading, start, is_signed, is_adversarial)) is not None:
+        climb = track.divergence.see(reading, start, is_signed, track.is_adversarial)
+        if climb is not None:
             self.reporter.divergence(climb, signals.step)
 
     def _release(self, is_last: bool) -> None:

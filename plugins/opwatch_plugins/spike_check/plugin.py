@@ -108,6 +108,7 @@ class SpikeCheck:
         try:
             self._layers.end()
             self._read(wait=error is None or isinstance(error, OpwatchError))
+            self._layers.read(wait=error is None)
             self._judge.finish()
         finally:
             self._store.close()
@@ -152,7 +153,7 @@ class SpikeCheck:
         for signals, track, found in self._pending.take(wait):
             self._keep(signals)
             self._judge.alone(found or track.assess(signals), track)
-        self._layers.read(wait)
+        self._layers.read(wait=False)
 
     def _keep(self, signals: Signals) -> None:
         before = self._batches[1] if self._batches[0] == signals.step else 0

@@ -17,6 +17,7 @@ from opwatch_plugins.spike_check.signals import Signals, UpdateSize
 _CALM = 5  # steps without a spike, which end the aftermath of one
 _AFTERSHOCKS = 25  # steps after a spike in which the gradient norm alone makes no new one
 _LAYERS_NAMED = 5
+_SWINGS = 4  # times as far as other signals
 
 
 @dataclass(eq=False)
@@ -54,6 +55,8 @@ class Track:
         self.loss, self.norm = Baseline(), Baseline(least=8, start_share=1)
         self.outliers, self.divergence, self.update_size = Outliers(), Divergence(), UpdateSize()
         self.updates = 0
+        #: Another optimizer has a loss of its own, as in a GAN.
+        self.is_adversarial = False
         self.last_rate: float | None = None
         self.last_update_rms: float | None = None
         self._sizes: dict[str, float] = {}  # of a usual step, in samples and in tokens
@@ -66,9 +69,11 @@ class Track:
         """It reads nothing from the GPU. A small batch, such as an epoch's last, is noisier."""
         ratios = [self._sizes.get("samples", 0) / max(signals.size, 1)]
         ratios += [self._sizes.get("tokens", 0) / tokens] if tokens else []
-        noisier = math.sqrt(max(1, *ratios))
+        noisier = math.sqrt(max(1, *ratios)) * (_SWINGS if self.is_adversarial else 1)
         loss, norm = self.loss, self.norm
-        return Assessment(signals, loss.usual, norm.usual, loss.limit(noisier), norm.limit(noisier))
+        # The gradient of a likelihood or of a policy's loss has bursts in a healthy run.
+        norm_limit = norm.limit(noisier * (_SWINGS if loss.is_signed else 1))
+        return Assessment(signals, loss.usual, norm.usual, loss.limit(noisier), norm_limit)
 
     def assess(self, signals: Signals) -> Assessment:
         """It reads the results of the forward passes, and not yet the gradient norm."""
