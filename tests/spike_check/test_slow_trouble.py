@@ -92,7 +92,6 @@ def test_the_unstable_example_is_warned_of_before_it_overflows():
         runpy.run_path(str(ROOT / "examples/unstable_attention.py"), run_name="__main__")
     [overflow] = read_events(monitor.run_dir, "nonfinite")
     warned = [step for kind, step in found(monitor) if kind == "attention_logit_growth"]
-    print(warned, overflow["step"])
     assert warned and warned[0] < overflow["step"] - 2
 
 

@@ -70,8 +70,8 @@ class Outliers:
             center = own if own - center > 0.25 * abs(center) else center
         excess = losses - center
         if counts.min() < (full := min(self._count, _FULL_COUNT)):
-            # A short mean is noisier and has a longer tail, and one token can have any loss.
-            excess *= np.minimum(counts / full, 1) ** 0.75 * np.minimum(counts / min(full, 4), 1)
+            # A short mean is noisier and has a longer tail, and a few tokens can have any loss.
+            excess *= np.minimum(counts / full, 1) ** 0.75 * np.minimum(counts / min(full, 8), 1)
         is_signed = bool(center <= 0 or losses.min() < 0)
         logs = np.log1p(np.maximum(excess / center, -0.999)) if center > 0 else 0 * excess
         # This step's own spread is taken from its lower three quarters, as the rest may be bad.
