@@ -28,11 +28,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=ALL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=256)
     options = parser.parse_args()
     for name in options.workloads:
-        # The checks that watch only a run's first steps are over before the clock starts.
-        show(name, interleaved(build(name), VARIANTS, options.rounds, options.steps, warm_up=6))
+        # The checks look closely at a run's first 64 steps, and then at one in 256.
+        show(name, interleaved(build(name), VARIANTS, options.rounds, options.steps, warm_up=66))
 
 
 if __name__ == "__main__":
