@@ -2,7 +2,7 @@
 
     python scripts/check_healthy.py [NAME...]
 
-The programs are those of tests/healthy_programs.py. One of them downloads DistilGPT2.
+The programs are those of tests/helpers/healthy_programs.py. One of them downloads DistilGPT2.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from healthy_programs import PROGRAMS, outcome
+from helpers.healthy_programs import PROGRAMS, outcome
 
 # Two of the examples make a NaN on purpose.
 PLUGINS = {"nan_check": {"mode": "replay", "action": "warn"}, "spike_check": {}, "loop_check": {}}

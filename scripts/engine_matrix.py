@@ -1,4 +1,4 @@
-"""Runs the checks of tests/engine_runs.py in every mix, and the launchers that the tests leave out.
+"""Runs the checks of tests/helpers/engine_runs.py in every mix, and the launchers that the tests leave out.
 
 python scripts/engine_matrix.py engines [--backend nccl] [--ranks N] [--only WORD...] [--every N]
 python scripts/engine_matrix.py launchers
@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "tests"))
 
-import launched
-from engine_runs import run_checks
-from gloo_ranks import run_ranks
+from helpers import launched
+from helpers.engine_runs import run_checks
+from helpers.gloo_ranks import run_ranks
 
 ENGINES = "zero1", "zero2", "zero3", "fsdp1", "fsdp1 orig"
 MODES = [{"mode": mode} for mode in ("replay", "every_op")]

@@ -4,7 +4,7 @@ import importlib.util
 import pytest
 import torch
 
-from hook_sequences import hooks_fire_as_recorded  # noqa: F401
+from helpers.hook_sequences import hooks_fire_as_recorded  # noqa: F401
 
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 

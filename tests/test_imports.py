@@ -13,8 +13,8 @@ import pytest
 
 import opwatch
 import opwatch.plugin
+from helpers.support import ROOT
 from references.api import promises
-from support import ROOT
 
 PRIVATE_TORCH = "opwatch._torch"
 PRIVATE_DEEPSPEED = "opwatch.engines.deepspeed"

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
-from recorded_runs import DUMP, HOSTILE, STATS, samples, train
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.recorded_runs import DUMP, HOSTILE, STATS, samples, train
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opwatch
-from recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
+from helpers.recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
 
 PARQUET = {"tensor_stats": STATS | {"format": "parquet"}, "dump": DUMP | {"params": ["head.*"]}}
 

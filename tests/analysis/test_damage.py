@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import opwatch
+from helpers.recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
+from helpers.support import read_events
 from opwatch.analysis import folder
 from opwatch.plugin import ParquetParts
-from recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
-from support import read_events
 
 PARQUET = {"tensor_stats": STATS | {"format": "parquet"}, "dump": DUMP | {"params": ["head.*"]}}
 FILES = {

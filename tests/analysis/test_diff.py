@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.recorded_runs import DUMP, HOSTILE, STATS, samples, train
 from opwatch.analysis.diff import dumps, stats, values
 from opwatch.analysis.diff.result import Tolerance
-from recorded_runs import DUMP, HOSTILE, STATS, samples, train
 
 EXACT = Tolerance(0, 0, exact=True)
 

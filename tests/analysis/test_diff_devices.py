@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import opwatch
-from recorded_runs import DUMP, STATS, Net, samples
+from helpers.recorded_runs import DUMP, STATS, Net, samples
 
 
 def train_on(device, run_dir, nudged_step=None):

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import pytest
 
-from live_runs import served
+from helpers.live_runs import served
+from helpers.recorded_runs import HOSTILE, STATS, line, record, step_line, train, write_run
 from opwatch.analysis import event_blocks, store
 from opwatch.analysis.live.server import LivePage
 from opwatch.analysis.live.terminal import Watcher
 from opwatch.analysis.report import layers, lines, series
-from recorded_runs import HOSTILE, STATS, line, record, step_line, train, write_run
 
 JOB = """
 import sys

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import opwatch
+from helpers.recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
 from opwatch.analysis import event_files, progress
 from opwatch.events.writer import EventLog
-from recorded_runs import DUMP, STATS, line, samples, step_line, train, write_run
 
 PARQUET = {"tensor_stats": STATS | {"format": "parquet"}, "dump": DUMP | {"params": ["head.*"]}}
 

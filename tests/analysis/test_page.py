@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from live_runs import served
+from helpers.live_runs import served
+from helpers.recorded_runs import HOSTILE, line, record, step_line, train, write_run
+from helpers.support import ROOT, read_events
+from helpers.webhooks import wait_for, webhook
 from opwatch.analysis.report import layers, lines, page, series, verdict
-from recorded_runs import HOSTILE, line, record, step_line, train, write_run
-from support import ROOT, read_events
-from webhooks import wait_for, webhook
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None

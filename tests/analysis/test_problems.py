@@ -5,9 +5,9 @@ import json
 import pytest
 
 import opwatch
+from helpers.recorded_runs import HOSTILE, line, step_line, write_run
 from opwatch.events.models import Common, Problem
 from opwatch.testing import run_plugin
-from recorded_runs import HOSTILE, line, step_line, write_run
 
 
 class Reporting:

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import opwatch
+from helpers.recorded_runs import HOSTILE, line, samples, step_line, train, write_run
+from helpers.support import ROOT, read_events
 from opwatch.analysis.run import VIEWS
 from opwatch.analysis.sql import read_parquet
-from recorded_runs import HOSTILE, line, samples, step_line, train, write_run
-from support import ROOT, read_events
 
 DOCS = (ROOT / "docs/query.md").read_text()
 RECIPES = dict(re.findall(r"\*\*(.+)\*\*\n\n```sql\n((?s:.+?))```", DOCS))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import opwatch
-from recorded_runs import HOSTILE, line, samples, step_line, train, write_run
-from support import ROOT
+from helpers.recorded_runs import HOSTILE, line, samples, step_line, train, write_run
+from helpers.support import ROOT
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from support import ROOT
+from helpers.support import ROOT
 
 
 def test_the_torchrun_example_matches_one_process():

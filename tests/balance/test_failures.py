@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 import opwatch
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 GOOD = {"x": torch.ones(4, 2), "y": torch.ones(4)}
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from batch_cases import layout, rich_batch
+from helpers.batch_cases import layout, rich_batch
+from helpers.support import ROOT
 from opwatch import ConfigError, OpwatchError
 from opwatch.config import load_config
 from opwatch.plugin import Batch
@@ -12,7 +13,6 @@ from opwatch_plugins.balance.config import BalanceConfig
 from opwatch_plugins.balance.measure import measure
 from opwatch_plugins.balance.offer import make_offer
 from opwatch_plugins.balance.padding import join_padded, trim
-from support import ROOT
 
 TOKENS = {"weight_by": "tokens"}
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import opwatch
-from batch_cases import SETTINGS, assert_same, keyed, rich_batch
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.batch_cases import SETTINGS, assert_same, keyed, rich_batch
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 EVEN = {"run_dir": "run", "plugins": {"balance": {"timeout": 30}}}
 

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import opwatch
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 # Rank 0 loads nothing in the last three positions, and borrows in the last: a short window.
 SHARDS = [[[0], [6]], [[1, 2, 3, 4, 5], [7, 8, 9], [10, 11], [12, 13, 14, 15], [16]]]

@@ -15,9 +15,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.utils.rnn import pad_sequence
 
 import opwatch
-from gloo_ranks import run_ranks
-from probes import monitor_with
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import monitor_with
+from helpers.support import read_events
 
 PAD = {"tokens": 0, "labels": -100}
 TOKENS = {"weight_by": "tokens", "labels": "labels"}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from batch_cases import assert_same, keyed, layout, rich_batch
+from helpers.batch_cases import assert_same, keyed, layout, rich_batch
 from opwatch import OpwatchError
 from opwatch.plugin import Batch
 from opwatch_plugins.balance import codec, packing

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from batch_cases import Pair, assert_same, keyed, layout, rich_batch
+from helpers.batch_cases import Pair, assert_same, keyed, layout, rich_batch
 from opwatch import OpwatchError
 from opwatch.batches.batch import Batch, Layout
 from opwatch.config import load_config

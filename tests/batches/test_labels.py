@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import opwatch
-from probes import learn, numbered_batches, small_run
-from support import read_events
+from helpers.probes import learn, numbered_batches, small_run
+from helpers.support import read_events
 
 
 def watched(**settings):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from checking import checked
-from probes import learn, small_run
+from helpers.checking import checked
+from helpers.probes import learn, small_run
 
 
 class Cycle:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import opwatch
-from probes import Block, Net, Ops, learn, line_of, monitor_with, small_run
+from helpers.probes import Block, Net, Ops, learn, line_of, monitor_with, small_run
 
 
 def watched(model=None, optimizer=None):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from checking import checked
+from helpers.checking import checked
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "check_unchanged.py"
 

@@ -1,2 +1,2 @@
-from commands import cli  # noqa: F401
-from packages import own_imports, site  # noqa: F401
+from helpers.commands import cli  # noqa: F401
+from helpers.packages import own_imports, site  # noqa: F401

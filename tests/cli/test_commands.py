@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from helpers.packages import install
 from opwatch.cli.devices import render_device
-from packages import install
 
 
 def test_help_and_check_do_not_import_torch():

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import opwatch
+from helpers.probes import Net, learn, small_run
+from helpers.support import read_events
 from opwatch.config import load_config
 from opwatch.errors import Unsupported
 from opwatch.hosting.decisions import Decisions
-from probes import Net, learn, small_run
-from support import read_events
 
 TRAIN = """\
 import sys

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from helpers.support import ROOT, read_events
 from opwatch.cli.orders import narrow_visible
-from support import ROOT, read_events
 
 TRAIN = """\
 import os, signal, sys

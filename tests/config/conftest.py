@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from helpers.packages import site  # noqa: F401
 from opwatch import ConfigError
 from opwatch.config import load_config
-from packages import site  # noqa: F401
 
 
 @pytest.fixture

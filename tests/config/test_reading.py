@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from helpers.support import ROOT
 from opwatch import ConfigError
 from opwatch.config import load_config
-from support import ROOT
 
 FULL = """\
 run_dir: runs/exp1  # café

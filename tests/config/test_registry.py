@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import opwatch
+from helpers.packages import PROBE, install
 from opwatch.hosting.registry import check_hooks
-from packages import PROBE, install
 
 
 def test_a_package_that_is_not_named_is_not_imported(site, load):

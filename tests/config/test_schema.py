@@ -2,9 +2,9 @@ import jsonschema
 import pytest
 import yaml
 
+from helpers.packages import install
+from helpers.support import ROOT
 from opwatch.config.schema import config_schema
-from packages import install
-from support import ROOT
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from engine_runs import run_checks
-from gloo_ranks import run_ranks
+from helpers.engine_runs import run_checks
+from helpers.gloo_ranks import run_ranks
 
 EVERY_OP, BACKWARD = {"mode": "every_op"}, {"fault": "backward"}
 ON_GLOO = [

@@ -7,12 +7,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-import launched
 import opwatch
-from checking import Regressor, poisoned_batches
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers import launched
+from helpers.checking import Regressor, poisoned_batches
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 SPAWNING = f"""{launched.TRAINING}
 import multiprocessing, torch.multiprocessing as mp

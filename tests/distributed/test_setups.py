@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from checking import Regressor, checked, logged, poisoned_batches, same_state
-from gloo_ranks import run_ranks
-from probes import monitor_with, plugin_that
+from helpers.checking import Regressor, checked, logged, poisoned_batches, same_state
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import monitor_with, plugin_that
 
 DDP = nn.parallel.DistributedDataParallel
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.support import ROOT, read_events
 from opwatch.encoding import plain
 from opwatch.events.models import Common, Nonfinite
 from opwatch.plugin import Finding
 from references.models import CORE, built_in_plugins, event_models
-from support import ROOT, read_events
 
 # structlog's methods, and the source's wrappers around them.
 LOGGING_CALL = re.compile(r"_?(log|debug|info|warn\w*|error|critical|Event)")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.packages import own_imports  # noqa: F401
+from helpers.support import ROOT
 from opwatch.cli import main
-from packages import own_imports  # noqa: F401
-from support import ROOT
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 # A block is a file if the paragraph before it starts with the file's name.

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from generate_docs import pages
+from helpers.support import ROOT
 from opwatch.config import load_config
 from references.models import built_in_plugins
-from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)

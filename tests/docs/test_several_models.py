@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 
 def names(run_dir, hand_over):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from support import ROOT
+from helpers.support import ROOT
 
 
 def test_the_auc_is_that_of_the_dumped_pairs(capsys):

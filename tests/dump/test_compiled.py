@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dump_support import Net, batches, config, rows, train
-from support import read_events
+from helpers.dump_support import Net, batches, config, rows, train
+from helpers.support import read_events
 
 
 def run(**plugins):

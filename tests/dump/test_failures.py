@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from dump_children import HEAD, dumped_ids, killed, out_of_room
-from dump_support import batches, config, in_children, rows, train
+from helpers.dump_children import HEAD, dumped_ids, killed, out_of_room
+from helpers.dump_support import batches, config, in_children, rows, train
+from helpers.support import read_events
 from opwatch_plugins.dump.parquet import ParquetFiles
-from support import read_events
 
 
 @pytest.mark.parametrize("format", ["parquet", "text"])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import opwatch
-from dump_support import batches, config, rows, train
+from helpers.dump_support import batches, config, rows, train
 
 RAGGED = [[1, 2], [], [3], [4, 5, 6]]
 IDS = ["a", "b", "c", "d"]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dump_children import ranked
-from dump_support import batches, config, in_children, rows, train
-from support import read_events
+from helpers.dump_children import ranked
+from helpers.dump_support import batches, config, in_children, rows, train
+from helpers.support import read_events
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opwatch
-from dump_support import batches, config, train
+from helpers.dump_support import batches, config, train
 from opwatch_plugins.dump import sampling
 
 CASES = json.loads((Path(__file__).parent / "dump.json").read_text())["cases"]

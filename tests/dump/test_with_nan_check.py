@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opwatch
-from dump_support import Net, batches, config, rows
-from support import read_events
+from helpers.dump_support import Net, batches, config, rows
+from helpers.support import read_events
 
 MODES = ["every_op", "replay"]
 DUMP = {"fields": {"x": "batch:x", "y": "module:head", "dy": "grad:head"}, "params": ["head.bias"]}

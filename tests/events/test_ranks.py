@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from helpers.support import read_events
 from opwatch.distributed import rounds
 from opwatch.events.writer import EventLog
-from support import read_events
 
 WORKER = """
 import multiprocessing, os, sys

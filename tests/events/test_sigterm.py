@@ -18,13 +18,13 @@ import pytest
 import torch
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.recorded_runs import line, write_run
+from helpers.support import read_events
 from opwatch import termination
 from opwatch.analysis.database import for_command
 from opwatch.analysis.folder import Folder
 from opwatch.analysis.state import state_of
-from recorded_runs import line, write_run
-from support import read_events
 
 
 def terminate():

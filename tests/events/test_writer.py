@@ -14,11 +14,11 @@ import pytest
 import structlog
 import torch
 
+from helpers.support import read_events
 from opwatch import ConfigError
 from opwatch.events import folder
 from opwatch.events.writer import EventLog
 from opwatch.finding import Finding
-from support import read_events
 
 NAN, INF = float("nan"), float("inf")
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import opwatch
+from helpers.quantizing import FORMATS, Net, assert_same_bits, config_of, data, sgd, train
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import FORMATS, Net, assert_same_bits, config_of, data, sgd, train
 
 SCHEMES = [
     *({"format": name} for name in FORMATS),

@@ -11,10 +11,10 @@ from torch import nn
 from typer.testing import CliRunner
 
 import opwatch
+from helpers.quantizing import config_of, data, seeded
+from helpers.support import read_events
 from opwatch.analysis.report.sweep import Choice, spend
 from opwatch.cli import app
-from quantizing import config_of, data, seeded
-from support import read_events
 
 
 class Branches(nn.Module):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from compiled_runs import Backend, Net, inductor_counts, regional, train, warnings_of, whole
-from dump_support import batches
-from gloo_ranks import run_ranks
+from helpers.compiled_runs import Backend, Net, inductor_counts, regional, train, warnings_of, whole
+from helpers.dump_support import batches
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from support import read_events
 
 RULES = [
     {"select": "param:blocks.1.*", "skip": True},

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import opwatch
-from quantizing import Net, config_of, data, watched
-from support import read_events
+from helpers.quantizing import Net, config_of, data, watched
+from helpers.support import read_events
 
 hf = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import ROOT
+from helpers.support import ROOT
 
 
 def test_the_example_on_a_small_model_from_a_folder(capsys, monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import opwatch
-from quantizing import config_of, sgd, train
-from support import read_events
+from helpers.quantizing import config_of, sgd, train
+from helpers.support import read_events
 
 CONFIG = config_of({"select": "param:weight"}, export=True) | {"run_dir": "run"}
 FILE = Path("run/fake_quant/quantized.safetensors")

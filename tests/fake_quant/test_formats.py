@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from helpers.quantizing import RECORDINGS, assert_same_bits, seeded
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import RECORDINGS, assert_same_bits, seeded
 
 
 def table_of(exponent_bits, mantissa_bits, largest):

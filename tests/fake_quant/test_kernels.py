@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
+from helpers.quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
 from opwatch_plugins.fake_quant import FakeQuantizer
 from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.scheme import BLOCK_SIZES, Scheme
 from opwatch_plugins.fake_quant.stats import new_tally
-from quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
 
 pytestmark = pytest.mark.gpu
 BOTH = {"symmetric": False, "rounding": "stochastic", "seed": 1}

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import opwatch
-from checking import MODES, logged
+from helpers.checking import MODES, logged
+from helpers.quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
-from support import read_events
 
 EMA = {"observer": "ema_abs_max", "rate": 0.5}
 RULES = [

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from helpers.quantizing import RECORDINGS, assert_same_bits
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import RECORDINGS, assert_same_bits
 
 
 def cases_of(op):

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 
+from helpers.quantizing import STATEFUL, assert_same_bits, seeded
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import STATEFUL, assert_same_bits, seeded
 
 
 @pytest.mark.parametrize("window", [1, 3, 40])

@@ -11,10 +11,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
 from opwatch_plugins.fake_quant import FakeQuantizer
 from opwatch_plugins.fake_quant.checkpoint import unpack
-from quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
 
 AVERAGE = {"observer": "moving_average_abs_max", "bits": 5}
 WEIGHTS = config_of({"select": "param:*.weight", "bits": 4, "axis": 1}, export=True)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import opwatch
-from quantizing import Net, config_of, data, seeded, sgd, watched
-from support import read_events
+from helpers.quantizing import Net, config_of, data, seeded, sgd, watched
+from helpers.support import read_events
 
 RULES = [{"select": "param:first.weight"}, {"select": "input:head"}]
 LOOPS = {

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import opwatch
+from helpers.quantizing import Net, assert_same_bits, config_of, data, seeded, sgd, train, watched
+from helpers.support import ROOT, read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import Net, assert_same_bits, config_of, data, seeded, sgd, train, watched
-from support import ROOT, read_events
 
 AVERAGE = {"observer": "moving_average_abs_max", "bits": 5}
 

@@ -4,7 +4,7 @@ import runpy
 import pytest
 import torch
 
-from support import ROOT
+from helpers.support import ROOT
 
 
 def test_the_example_on_a_small_model_from_a_folder(capsys, monkeypatch):

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
+from helpers.quantizing import FORMATS, Net, assert_same_bits, config_of, data, sgd, train, watched
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import FORMATS, Net, assert_same_bits, config_of, data, sgd, train, watched
-from support import read_events
 
 RULES = [
     {"select": "param:*.weight", "bits": 4, "axis": 0, "observer": "ema_abs_max"},

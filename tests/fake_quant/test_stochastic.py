@@ -9,9 +9,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
-from checking import MODES
+from helpers.checking import MODES
+from helpers.quantizing import (
+    FORMATS,
+    Net,
+    assert_same_bits,
+    config_of,
+    data,
+    seeded,
+    sgd,
+    train,
+    watched,
+)
 from opwatch_plugins.fake_quant import FakeQuantizer, noise
-from quantizing import FORMATS, Net, assert_same_bits, config_of, data, seeded, sgd, train, watched
 
 STOCHASTIC = {"rounding": "stochastic"}
 RULES = [

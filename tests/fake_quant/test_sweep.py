@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import opwatch
-from checking import MODES
+from helpers.checking import MODES
+from helpers.quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import Net, assert_same_bits, config_of, data, sgd, train, watched
-from support import read_events
 
 WEIGHTS = {"select": "param:*.weight", "bits": 3, "axis": 0}
 INPUTS = {"select": "input:*.down", "bits": 4, "observer": "ema_abs_max"}

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import opwatch
-from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import (
+from helpers.quantizing import (
     DTYPES,
     RECORDINGS,
     STATEFUL,
@@ -19,6 +18,7 @@ from quantizing import (
     seeded,
     watched,
 )
+from opwatch_plugins.fake_quant import FakeQuantizer
 
 BLOCKS = {"1x16": {"group_size": 16}, "4x1": {"axis": 1}, "1x64": {"axis": 0}, "4x64": {}}
 

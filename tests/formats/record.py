@@ -86,7 +86,7 @@ def two_attempts(rank, world):
 
 
 def main(target):
-    from gloo_ranks import run_ranks
+    from helpers.gloo_ranks import run_ranks
 
     target.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

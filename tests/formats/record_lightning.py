@@ -51,7 +51,7 @@ def first_epoch(rank, world, target):
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).resolve().parent.parent))
-    from gloo_ranks import run_ranks
+    from helpers.gloo_ranks import run_ranks
 
     target = Path(sys.argv[1]).resolve()
     target.touch(exist_ok=False)

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import opwatch
-from commands import cli  # noqa: F401
-from support import read_events
+from helpers.commands import cli  # noqa: F401
+from helpers.support import read_events
 
 SAMPLE = Path(__file__).with_name("v1")
 RUN = SAMPLE / "run"

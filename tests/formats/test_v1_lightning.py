@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import opwatch
+from helpers.trainer_runs import steps, warnings
 from opwatch.integrations.lightning import OpwatchCallback
-from trainer_runs import steps, warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from commands import cli  # noqa: F401
-from packages import own_imports  # noqa: F401
+from helpers.commands import cli  # noqa: F401
+from helpers.packages import own_imports  # noqa: F401
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 import opwatch
-from checking import MODES, same_state
-from support import read_events
-from trainer_runs import (
+from helpers.checking import MODES, same_state
+from helpers.support import read_events
+from helpers.trainer_runs import (
     DUMPED,
     QUANTIZED,
     Net,

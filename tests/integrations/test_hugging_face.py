@@ -10,10 +10,9 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 import opwatch
-from checking import MODES, same_state
-from opwatch.integrations.transformers import OpwatchCallback
-from support import read_events
-from trainer_runs import (
+from helpers.checking import MODES, same_state
+from helpers.support import read_events
+from helpers.trainer_runs import (
     DUMPED,
     ODD_STATES,
     QUANTIZED,
@@ -28,6 +27,7 @@ from trainer_runs import (
     steps,
     warnings,
 )
+from opwatch.integrations.transformers import OpwatchCallback
 
 
 def trainer_of(*callbacks, data=None, model=None, held_out=None, collator=None, **options):

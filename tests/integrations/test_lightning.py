@@ -11,11 +11,10 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.data import DataLoader
 
 import opwatch
-from checking import MODES, same_state
-from opwatch.integrations.lightning import OpwatchCallback
-from probes import line_of
-from support import read_events
-from trainer_runs import (
+from helpers.checking import MODES, same_state
+from helpers.probes import line_of
+from helpers.support import read_events
+from helpers.trainer_runs import (
     DUMPED,
     ODD_STATES,
     QUANTIZED,
@@ -30,6 +29,7 @@ from trainer_runs import (
     steps,
     warnings,
 )
+from opwatch.integrations.lightning import OpwatchCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

@@ -14,10 +14,20 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
-from checking import MODES, same_state
-from dump_support import rows
-from support import read_events
-from trainer_runs import DUMPED, QUANTIZED, Net, Samples, config, dumped, observers, steps, warnings
+from helpers.checking import MODES, same_state
+from helpers.dump_support import rows
+from helpers.support import read_events
+from helpers.trainer_runs import (
+    DUMPED,
+    QUANTIZED,
+    Net,
+    Samples,
+    config,
+    dumped,
+    observers,
+    steps,
+    warnings,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 

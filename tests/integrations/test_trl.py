@@ -6,10 +6,10 @@ import pytest
 pytest.importorskip("trl")
 
 import opwatch
-import trl_runs
+from helpers import trl_runs
+from helpers.support import read_events
+from helpers.trl_runs import BAD
 from opwatch.integrations.transformers import OpwatchCallback
-from support import read_events
-from trl_runs import BAD
 
 SKIP = {"nan_check": {"mode": "replay", "action": "skip"}}
 SCRIPT = """

@@ -14,10 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import opwatch
-from dump_support import rows
-from gloo_ranks import run_ranks
-from support import read_events
-from trainer_runs import (
+from helpers.dump_support import rows
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
+from helpers.trainer_runs import (
     DUMPED,
     QUANTIZED,
     Net,

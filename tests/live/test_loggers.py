@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
+from helpers.trainer_runs import board
 from opwatch_plugins.loggers import plugin, sinks
-from support import read_events
-from trainer_runs import board
 
 STATS = {"select": ["param:weight"]}
 PLUGINS = ("logged", "filed")

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
+from helpers.webhooks import SECRET, wait_for, webhook
 from opwatch_plugins.notify import alerts, formats, sender
 from opwatch_plugins.notify.webhook import Webhook, _seconds
-from support import read_events
-from webhooks import SECRET, wait_for, webhook
 
 PINGS = "<!channel> <@U1> @everyone ``` \n"
 

@@ -12,13 +12,13 @@ from pydantic import BaseModel
 from torch import nn
 
 import opwatch
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.recorded_runs import line, write_run
+from helpers.support import read_events
+from helpers.webhooks import wait_for
 from opwatch.changes import command, listener
 from opwatch.changes.ballot import Answer, Ballot, Request
-from recorded_runs import line, write_run
-from support import read_events
-from webhooks import wait_for
 
 STATS = "plugins.tensor_stats"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from healthy_programs import outcome
+from helpers.healthy_programs import outcome
 
 CONFIG = {"decide": "late", "plugins": {"nan_check": {"mode": "replay"}, "loop_check": {}}}
 

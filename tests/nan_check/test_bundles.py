@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import more_nan_cases
-import nan_cases
 import opwatch
-from checking import Regressor, case_on, checked, finding_of, logged, poisoned_batches
+from helpers import nan_cases, rule_nan_cases
+from helpers.checking import Regressor, case_on, checked, finding_of, logged, poisoned_batches
 
 SAVED = Path(__file__).parent / "bundle-v1"
 
@@ -45,10 +44,10 @@ def is_bad(result):
         nan_cases.every_label_ignored,
         nan_cases.fp16_attention_overflow,
         nan_cases.clipping_an_infinite_gradient,
-        more_nan_cases.in_place_fault,
-        more_nan_cases.fault_written_through_out,
-        more_nan_cases.cast_overflows,
-        more_nan_cases.planted_nan,
+        rule_nan_cases.in_place_fault,
+        rule_nan_cases.fault_written_through_out,
+        rule_nan_cases.cast_overflows,
+        rule_nan_cases.planted_nan,
     ],
     ids=lambda build: build.__name__,
 )

@@ -2,13 +2,11 @@ import contextlib
 
 import pytest
 
-import loop_nan_cases
-import more_nan_cases
-import nan_cases
 import opwatch
-from checking import MODES, case_on, checked, finding_of, logged
+from helpers import loop_nan_cases, nan_cases, rule_nan_cases
+from helpers.checking import MODES, case_on, checked, finding_of, logged
 
-CASES = [*nan_cases.CASES, *more_nan_cases.CASES]
+CASES = [*nan_cases.CASES, *rule_nan_cases.CASES]
 ON_CUDA = {"aten.native_batch_norm": "aten.cudnn_batch_norm"}
 
 

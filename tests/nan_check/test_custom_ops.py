@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opwatch
-from probes import learn, small_run
+from helpers.probes import learn, small_run
 
 _library = torch.library.Library("lookalike", "DEF")
 for schema, function in {

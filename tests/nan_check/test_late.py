@@ -9,10 +9,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import opwatch
-from checking import Regressor, checked, logged, poisoned_batches, same_state
-from gloo_ranks import run_ranks
-from probes import monitor_with, plugin_that
-from support import read_events
+from helpers.checking import Regressor, checked, logged, poisoned_batches, same_state
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import monitor_with, plugin_that
+from helpers.support import read_events
 
 
 class Lateness:

@@ -8,10 +8,18 @@ import torch
 from torch import nn
 
 import opwatch
-from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches, same_state
+from helpers.checking import (
+    MODES,
+    Regressor,
+    checked,
+    finding_of,
+    logged,
+    poisoned_batches,
+    same_state,
+)
+from helpers.probes import line_of
+from helpers.support import read_events
 from opwatch.plugin import Finding
-from probes import line_of
-from support import read_events
 
 IDS = {"sample_id": "id"}
 both_modes = pytest.mark.parametrize("mode", MODES)

@@ -7,9 +7,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import opwatch
-from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 IDS = {"sample_id": "id"}
 both_modes = pytest.mark.parametrize("mode", MODES)

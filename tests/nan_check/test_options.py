@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-import nan_cases
 import opwatch
-from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
-from probes import learn, line_of, small_run
-from support import read_events
+from helpers import nan_cases
+from helpers.checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
+from helpers.probes import learn, line_of, small_run
+from helpers.support import read_events
 
 
 def train(monitor, *bad, count=6, device="cpu", model=None):

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import opwatch
-from checking import MODES, Regressor, checked, logged, poisoned_batches, same_state
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.checking import MODES, Regressor, checked, logged, poisoned_batches, same_state
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import opwatch
-from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
-from probes import line_of, monitor_with
+from helpers.checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches
+from helpers.probes import line_of, monitor_with
 
 IDS = {"sample_id": "id"}
 

@@ -11,8 +11,16 @@ from torch.distributions import Categorical, Normal
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
-from checking import MODES, Regressor, checked, finding_of, logged, poisoned_batches, same_state
-from gloo_ranks import run_ranks
+from helpers.checking import (
+    MODES,
+    Regressor,
+    checked,
+    finding_of,
+    logged,
+    poisoned_batches,
+    same_state,
+)
+from helpers.gloo_ranks import run_ranks
 
 IDS = {"sample_id": "id"}
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import opwatch.plugin
-from checking import MODES, Regressor, checked, finding_of
+from helpers.checking import MODES, Regressor, checked, finding_of
 
 BAD = 13
 both_modes = pytest.mark.parametrize("mode", MODES)

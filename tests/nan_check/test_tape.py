@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from checking import checked, finding_of
+from helpers.checking import checked, finding_of
 from opwatch_plugins.nan_check import flow, ledger, tracer
 from opwatch_plugins.nan_check.tape import Tag
 from opwatch_plugins.nan_check.values import Origin, Value

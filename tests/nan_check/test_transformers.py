@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import opwatch
-from checking import MODES, checked, logged, same_state
-from probes import line_of
+from helpers.checking import MODES, checked, logged, same_state
+from helpers.probes import line_of
 
 POISON = 7
 

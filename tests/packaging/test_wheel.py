@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+from helpers.support import ROOT
 
 
 def test_the_wheel_holds_both_packages_whole_and_nothing_else(tmp_path):

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from commands import cli  # noqa: F401
-from packages import OFFLINE, own_imports  # noqa: F401
-from support import ROOT, read_events
+from helpers.commands import cli  # noqa: F401
+from helpers.packages import OFFLINE, own_imports  # noqa: F401
+from helpers.support import ROOT, read_events
 
 # A block is a file if the paragraph before it starts with the file's name.
 BLOCK = re.compile(r"(?:^`([\w.]+)`[^\n]*\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)

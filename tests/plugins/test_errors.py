@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import Net, Ops, Story, learn, numbered_batches, small_run
+from helpers.support import read_events
 from opwatch import ConfigError, OpwatchError, PluginError, _torch, hookimpl
 from opwatch.hosting.registry import HOOKS
-from probes import Net, Ops, Story, learn, numbered_batches, small_run
-from support import read_events
 
 WATCH, TRANSFORM = "the watch of module:head", "the transform of module:blocks.0"
 #: Each place in which a plugin's code runs, with the step in which the tests make it fail.

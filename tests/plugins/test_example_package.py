@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import opwatch
-from commands import cli  # noqa: F401
-from packages import OFFLINE
-from probes import learn
-from support import ROOT, read_events
+from helpers.commands import cli  # noqa: F401
+from helpers.packages import OFFLINE
+from helpers.probes import learn
+from helpers.support import ROOT, read_events
 
 EXAMPLE = ROOT / "examples" / "dead_units"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 
 class Listening:

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from torch import nn
 
 import opwatch
-from gloo_ranks import run_ranks
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import learn, small_run
+from helpers.support import read_events
 from opwatch import hookimpl
-from probes import learn, small_run
-from support import read_events
 
 #: Where rank 1 fails, and in which step.
 FAILURES = [

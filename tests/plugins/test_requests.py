@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 import opwatch
-from gloo_ranks import run_ranks
-from probes import Story, learn, monitor_with, numbered_batches, plugin_that, small_run
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.probes import Story, learn, monitor_with, numbered_batches, plugin_that, small_run
+from helpers.support import read_events
 
 
 def plugin(request=lambda context: None, **hooks):

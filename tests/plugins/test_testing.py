@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import opwatch
+from helpers.probes import Net, Story, numbered_batches
 from opwatch.testing import run_plugin
 from opwatch_plugins.tensor_stats import TensorStats
-from probes import Net, Story, numbered_batches
 
 
 class OpCounter:

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import opwatch
-from commands import cli  # noqa: F401
+from helpers.commands import cli  # noqa: F401
+from helpers.packages import own_imports  # noqa: F401
+from helpers.support import read_events
 from opwatch.config import load_config
-from packages import own_imports  # noqa: F401
-from support import read_events
 
 PLUGIN = """\
 import pydantic

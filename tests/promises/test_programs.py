@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import opwatch
+from helpers.packages import install, own_imports  # noqa: F401
+from helpers.probes import learn
+from helpers.support import read_events
 from opwatch.config import load_config
-from packages import install, own_imports  # noqa: F401
-from probes import learn
-from support import read_events
 
 PROGRAMS = Path(__file__).with_name("3812b3e-programs")
 

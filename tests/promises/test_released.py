@@ -11,12 +11,12 @@ from pkgutil import resolve_name
 import pytest
 import typer
 
+from helpers.support import ROOT
 from opwatch import hookspec
 from opwatch.analysis.run import VIEWS
 from opwatch.cli import app
 from references.api import PYTORCHS_OWN, promises
 from references.source import members, signature, spelled
-from support import ROOT
 
 HERE = Path(__file__).parent
 # A release adds a folder and its digest. Neither ever changes.

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import opwatch
-from spiking import data, mlp, monitor_for, stored, train
-from support import read_events
+from helpers.spiking import data, mlp, monitor_for, stored, train
+from helpers.support import read_events
 
 ROWS, TOKENS, WORDS = 4, 6, 11
 
@@ -309,7 +309,7 @@ def test_a_loss_over_pairs_belongs_to_the_pair():
 @pytest.mark.parametrize("packing", [False, True])
 def test_trls_default_loss(packing):
     pytest.importorskip("trl")
-    import trl_runs
+    from helpers import trl_runs
     from opwatch.integrations.transformers import OpwatchCallback
 
     trainer = trl_runs.sft(count=5, packing=packing, max_length=12, logging_steps=1)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import opwatch
-from spiking import data, found, mlp, monitor_for, net, problems, train
-from support import ROOT, read_events
+from helpers.spiking import data, found, mlp, monitor_for, net, problems, train
+from helpers.support import ROOT, read_events
 
 
 def scheduled(optimizer, factor):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import opwatch
-from gloo_ranks import run_ranks
-from spiking import data, found, mlp, monitor_for, problems, skipped, squared_error, train
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.spiking import data, found, mlp, monitor_for, problems, skipped, squared_error, train
+from helpers.support import read_events
 
 AT, NAN_CHECK = 20, {"nan_check": {"mode": "replay"}}
 

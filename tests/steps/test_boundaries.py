@@ -4,8 +4,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
-from probes import Net, Story, learn, monitor_with, numbered_batches, small_run
-from support import read_events
+from helpers.probes import Net, Story, learn, monitor_with, numbered_batches, small_run
+from helpers.support import read_events
 
 
 def told(model=None, optimizer=None, **options):

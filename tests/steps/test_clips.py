@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 
 class Listener:

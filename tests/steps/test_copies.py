@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, update_bn
 
-from probes import Story, learn, monitor_with, numbered_batches, small_run
+from helpers.probes import Story, learn, monitor_with, numbered_batches, small_run
 
 
 def told(optimizer=None):

@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import opwatch
-from checking import checked, logged, same_state
-from probes import Net, Story, learn, monitor_with, numbered_batches, small_run
-from support import read_events
+from helpers.checking import checked, logged, same_state
+from helpers.probes import Net, Story, learn, monitor_with, numbered_batches, small_run
+from helpers.support import read_events
 
 
 def sgd(model):

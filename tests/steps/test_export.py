@@ -6,9 +6,9 @@ from torch import nn
 from torch.jit import trace_module  # bound before any monitor starts
 
 import opwatch
+from helpers.probes import Ops, Story, learn, monitor_with, small_run
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from probes import Ops, Story, learn, monitor_with, small_run
-from support import read_events
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

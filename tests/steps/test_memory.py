@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from checking import Regressor, checked, logged, poisoned_batches
+from helpers.checking import Regressor, checked, logged, poisoned_batches
+from helpers.probes import Story, monitor_with
 from opwatch.hosting import plan
-from probes import Story, monitor_with
 
 
 def alive_after(monitor, model, count, copies):

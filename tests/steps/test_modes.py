@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import opwatch
+from helpers.probes import learn, monitor_with, numbered_batches, plugin_that, small_run
+from helpers.support import read_events
 from opwatch_plugins.fake_quant import FakeQuantizer
-from probes import learn, monitor_with, numbered_batches, plugin_that, small_run
-from support import read_events
 
 MODES = {
     "inference": lambda device: torch.inference_mode(),

@@ -10,9 +10,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import opwatch
-from checking import MODES, Regressor, checked, logged, poisoned_batches, same_state
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.checking import MODES, Regressor, checked, logged, poisoned_batches, same_state
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 DDP = nn.parallel.DistributedDataParallel
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import opwatch
 import opwatch.monitor
-from compiled_runs import (
+from helpers.compiled_runs import (
     EVERYTHING,
     Backend,
     Net,
@@ -24,10 +24,10 @@ from compiled_runs import (
     whole,
     wrapped_blocks,
 )
-from dump_support import batches, rows
-from gloo_ranks import run_ranks
+from helpers.dump_support import batches, rows
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 from opwatch.bus.calls import PROBE
-from support import read_events
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import opwatch
-from probes import learn, monitor_with, numbered_batches, plugin_that, small_run
-from support import read_events
+from helpers.probes import learn, monitor_with, numbered_batches, plugin_that, small_run
+from helpers.support import read_events
 
 
 def two_models():

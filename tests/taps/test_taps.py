@@ -4,9 +4,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
+from helpers.probes import Block, Net, learn, monitor_with, numbered_batches, plugin_that, small_run
+from helpers.support import read_events
 from opwatch.plugin import Selector
-from probes import Block, Net, learn, monitor_with, numbered_batches, plugin_that, small_run
-from support import read_events
 
 
 def watching(selectors, model, optimizer=None, when=None):

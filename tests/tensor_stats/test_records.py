@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import opwatch
-from dump_support import Net, batches, config, rows, train
+from helpers.dump_support import Net, batches, config, rows, train
+from helpers.probes import monitor_with
+from helpers.support import read_events
 from opwatch_plugins.tensor_stats import output
-from probes import monitor_with
-from support import read_events
 
 EVERYTHING = [
     "param:*",

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import opwatch
-from dump_support import config
+from helpers.dump_support import config
+from helpers.support import read_events
 from opwatch_plugins.tensor_stats.trends import LossTrend
-from support import read_events
 
 SELECT = ["module:*", "param:*", "param_grad:*", "grad:*"]
 

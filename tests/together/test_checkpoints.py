@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import opwatch
-from checking import Regressor, poisoned_batches
-from dump_children import killed_after_a_checkpoint
-from dump_support import in_children, rows
+from helpers.checking import Regressor, poisoned_batches
+from helpers.dump_children import killed_after_a_checkpoint
+from helpers.dump_support import in_children, rows
+from helpers.support import read_events
 from opwatch.files import parquet_parts
-from support import read_events
 
 
 def test_a_kill_just_after_a_checkpoint_loses_nothing(device):

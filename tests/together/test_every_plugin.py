@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 import opwatch
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
+from helpers.webhooks import webhook
 from opwatch.cli import main
 from opwatch.config.default import DEFAULT
-from support import read_events
-from webhooks import webhook
 
 STEPS, BATCH = 120, 16
 SET_FROM, SAVED_BEFORE, KILLED_IN = 45, 100, 105

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 STEPS, SAMPLES, VOCABULARY = 12, 4, 50  # tensor_stats judges parameters after ten updates
 # By nan_check's mode. Under `replay`, the steps in between have no dispatch mode or statistics.

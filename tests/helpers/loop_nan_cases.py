@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from nan_cases import NAN, STEPS, Case, Expect, _batches, _case, _net
+from helpers.nan_cases import NAN, STEPS, Case, Expect, _batches, _case, _net
 
 
 class _GraphLayer(nn.Module):

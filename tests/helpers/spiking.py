@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 _runs = itertools.count()
 

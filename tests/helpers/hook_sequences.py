@@ -77,7 +77,7 @@ class Recorder:
 
 def _with_recorder(config):
     settings = load_config(config)
-    entry = PluginEntry("recorder", "hook_sequences:Recorder", Recorder, None)
+    entry = PluginEntry("recorder", f"{__name__}:Recorder", Recorder, None)
     return settings.model_copy(update={"plugins": {"recorder": entry} | settings.plugins})
 
 

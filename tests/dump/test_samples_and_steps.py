@@ -10,11 +10,11 @@ import torch
 import xxhash
 
 import opwatch
-from dump_support import Net, batches, config, rows, train
+from helpers.dump_support import Net, batches, config, rows, train
+from helpers.probes import monitor_with
+from helpers.support import read_events
 from opwatch.files import parquet_parts
 from opwatch_plugins.dump import parquet
-from probes import monitor_with
-from support import read_events
 
 HEAD = {"y": "module:head"}
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import opwatch
-from dump_support import Net, batches, config, rows, train
+from helpers.dump_support import Net, batches, config, rows, train
+from helpers.support import read_events
 from opwatch_plugins.dump.gather import Copier
 from opwatch_plugins.tensor_stats.scanner import StatsScanner
-from support import read_events
 
 FIELDS = {"x": "batch:x", "y": "module:head", "dy": "grad:head"}
 

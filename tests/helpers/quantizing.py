@@ -7,7 +7,7 @@ from torch import nn
 
 import opwatch
 
-RECORDINGS = Path(__file__).parent / "fake_quant" / "recordings"
+RECORDINGS = Path(__file__).parents[1] / "fake_quant" / "recordings"
 FORMATS = ["int", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4"]
 STATEFUL = ["range_abs_max", "moving_average_abs_max", "ema_abs_max"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

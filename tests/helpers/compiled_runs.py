@@ -10,8 +10,8 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch.utils.checkpoint import checkpoint
 
 import opwatch
-from dump_support import batches, rows
-from support import read_events
+from helpers.dump_support import batches, rows
+from helpers.support import read_events
 
 EVERYTHING = ["module:*", "input:*", "grad:*"]
 

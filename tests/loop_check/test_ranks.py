@@ -12,9 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import opwatch
-from gloo_ranks import run_ranks
-from loop_cases import FC, HEAD, Custom, Loop, data, mlp, mse
-from support import read_events
+from helpers.gloo_ranks import run_ranks
+from helpers.loop_cases import FC, HEAD, Custom, Loop, data, mlp, mse
+from helpers.support import read_events
 
 
 def own_data(count=10):

@@ -1,13 +1,13 @@
-"""Faults that other quantizers have had."""
+"""Zeros, ties, limits and odd dtypes, where other quantizers have had faults."""
 
 import math
 
 import pytest
 import torch
 
+from helpers.quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
 from opwatch import ConfigError
 from opwatch_plugins.fake_quant import FakeQuantizer
-from quantizing import DTYPES, FORMATS, STATEFUL, assert_same_bits, seeded
 
 LAYOUTS = [{}, {"axis": 0}, {"axis": 1}, {"group_size": 32}]
 

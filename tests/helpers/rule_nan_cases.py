@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from nan_cases import INF, NAN, Case, Expect, _batches, _case, _net
+from helpers.nan_cases import INF, NAN, Case, Expect, _batches, _case, _net
 
 
 class Apply(nn.Module):

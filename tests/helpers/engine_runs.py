@@ -30,9 +30,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader
 
 import opwatch
-from dump_support import rows
+from helpers.dump_support import rows
+from helpers.support import read_events
 from opwatch.config.default import DEFAULT
-from support import read_events
 
 STEPS, BAD_STEP, SIZE, LIMIT = 4, 2, 3, 0.5
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

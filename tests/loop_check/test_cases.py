@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import opwatch
-from loop_cases import BUGS, TWINS, Loop
-from support import read_events
+from helpers.loop_cases import BUGS, TWINS, Loop
+from helpers.support import read_events
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ALONE = {"plugins": {"loop_check": {}}}

@@ -20,8 +20,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 from torch.utils.data import DataLoader, TensorDataset
 
 import opwatch
+from helpers.support import ROOT, read_events
 from opwatch.integrations._lending import lent_to_trainers
-from support import ROOT, read_events
 
 PROGRAMS = {}
 
@@ -343,7 +343,7 @@ def lightning_gan():
 def under_trainer(model, rows, **options):
     import transformers
 
-    from trl_runs import ARGUMENTS
+    from helpers.trl_runs import ARGUMENTS
 
     options = ARGUMENTS | {"eval_strategy": "steps", "eval_steps": 5, "warmup_steps": 3} | options
     arguments = transformers.TrainingArguments(**options)
@@ -388,7 +388,7 @@ def encoder_with_unused_pooler():
 
 def _add_trl(name, **options):
     def train():
-        import trl_runs
+        from helpers import trl_runs
 
         longer = trl_runs.ARGUMENTS | {"num_train_epochs": 6}
         with mock.patch.multiple(trl_runs, BAD=-1, ARGUMENTS=longer):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import opwatch
-from support import read_events
+from helpers.support import read_events
 
 MODES = ["every_op", "replay"]
 

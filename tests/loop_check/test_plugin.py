@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import loop_cases as cases
 import opwatch
-from commands import cli  # noqa: F401
-from loop_cases import Custom, Loop, mlp, two_layers
+from helpers import loop_cases as cases
+from helpers.commands import cli  # noqa: F401
+from helpers.loop_cases import Custom, Loop, mlp, two_layers
+from helpers.support import read_events
 from opwatch.plugin import dispatch_modes
 from opwatch_plugins.loop_check.rates import Rates
 from opwatch_plugins.loop_check.repeats import comes_again_at_once
 from opwatch_plugins.loop_check.reporter import in_words
-from support import read_events
 
 LATE = {"nan_check": {"mode": "replay"}, "loop_check": {}}
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 import opwatch
-from dump_support import rows
-from support import ROOT, read_events
+from helpers.dump_support import rows
+from helpers.support import ROOT, read_events
 
 QUANTIZED = {
     "every_steps": 1,

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import read_events
+from helpers.support import read_events
 
 WATCH = "plugins: {nan_check: {mode: replay, action: skip}}"
 #: Rank 1 meets a bad sample in step 2 of 4.
@@ -71,7 +71,7 @@ def launch(script, *commands, variables=({},), config=WATCH):
     Path("train.py").write_text(script)
     Path("watch.yaml").write_text(config)
     shared = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])
+    shared["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path[1:]])
     with Path("output").open("w") as output:
         options = {"stdout": output, "stderr": output, "start_new_session": True}
         jobs = [

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import opwatch
-from dump_support import Net, batches, config, rows, train
+from helpers.dump_support import Net, batches, config, rows, train
 
 HEAD = {"y": "module:head"}
 

@@ -1,4 +1,4 @@
-"""All five plugins in one job of two ranks, through bad batches, SIGKILL and a resume."""
+"""Five plugins in one job of two ranks, through bad batches, SIGKILL and a resume."""
 
 import contextlib
 import json
@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import opwatch
-from commands import cli  # noqa: F401
-from gloo_ranks import run_ranks
-from support import read_events
+from helpers.commands import cli  # noqa: F401
+from helpers.gloo_ranks import run_ranks
+from helpers.support import read_events
 
 STEPS, WINDOW = 8, 2
 SAVED_BEFORE, KILLED_IN = 3, 6

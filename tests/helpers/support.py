@@ -1,9 +1,9 @@
-"""Helpers that many test files share."""
+"""The root of the repository, and the events of a run."""
 
 import json
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def _refuse_constant(name):
