@@ -99,6 +99,19 @@ def test_a_loss_inside_a_compiled_graph(name, dynamic):
     check_sequences(name, "cpu", lambda model: torch.compile(model, **options))
 
 
+def test_a_graph_whose_loss_cannot_be_taken_apart_runs_as_it_was(monkeypatch):
+    def refuse(elements, like):
+        raise RuntimeError("another version of PyTorch")
+
+    monkeypatch.setattr("opwatch.losses.compiled._compact", refuse)
+    torch.compiler.reset()
+    error = torch.compile(lambda a, b: F.mse_loss(a, b), backend="aot_eager", fullgraph=True)
+    batches = list(torch.randn(40, 4, 2))
+    monitor = train(nn.Linear(2, 2), batches, lambda model, x: error(model(x), x), settings={})
+    assert len(read_events(monitor.run_dir, "step")) == 40
+    assert len(read_events(monitor.run_dir, "sample_losses_hidden")) == 1
+
+
 def test_a_compiled_loss_over_images():
     torch.compiler.reset()
     model, expected = nn.Conv2d(2, 2, 1), []

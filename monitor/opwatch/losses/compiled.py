@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -102,23 +101,30 @@ def with_terms(module: GraphModule, compile_graph: Callable[[], Any]) -> Any:
 
 def _add_outputs(module: GraphModule) -> tuple[int, list[_Planned]]:
     graph = module.graph
-    output = next(reversed(graph.nodes))
-    given = output.args[0] if output.op == "output" else None
-    if not isinstance(given, tuple | list):
+    before = set(graph.nodes)
+    try:
+        output = graph.output_node()
+        given: Any = output.args[0]
+        planned = [each for at, node in enumerate(given) for each in _plan_output(node, at)]
+    except Exception:
+        # No guard of a plugin reaches into the compiler, and the run must live. The plugins
+        # then see a loss without terms, and say so.
+        for node in [each for each in reversed(graph.nodes) if each not in before]:
+            graph.erase_node(node)
         return 0, []
-    planned = []
-    for at, node in enumerate(given):
-        found = list(_reductions(node, 1.0, False, 0)) if _is_loss(node) else []
-        if any(is_scaled for _, _, is_scaled in found):  # so their weights are not known
-            found = sorted(found, key=lambda each: each[0].target not in _LOSSES)[:1]
-        for reduction, factor, is_scaled in found[:_MAX_TERMS]:
-            with suppress(TypeError):  # of arguments that the loss function would refuse itself
-                planned += _plan(reduction, at, factor, is_scaled)
     if planned:
         extra = [n for each in planned for n in (each.elements, each.counted) if n is not None]
         output.args = (type(given)([*given, *extra]),)
         module.recompile()
     return len(given), planned
+
+
+def _plan_output(node: Node, at: int) -> Iterator[_Planned]:
+    found = list(_reductions(node, 1.0, False, 0)) if _is_loss(node) else []
+    if any(is_scaled for _, _, is_scaled in found):  # so their weights are not known
+        found = sorted(found, key=lambda each: each[0].target not in _LOSSES)[:1]
+    for reduction, factor, is_scaled in found[:_MAX_TERMS]:
+        yield from _plan(reduction, at, factor, is_scaled)
 
 
 def _example(node: Any) -> Tensor | None:
