@@ -131,6 +131,12 @@ def test_fsdp2():
     assert_same_reports()
 
 
+def test_no_op_returns_a_tuple_which_a_cuda_graph_cannot_take():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("opwatch::")]
+    ops = [getattr(torch.ops.opwatch, name.partition("::")[2]).default for name in names]
+    assert {len(op._schema.returns) for op in ops} == {0, 1}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_inductor_on_a_gpu(mode):

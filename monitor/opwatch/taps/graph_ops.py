@@ -3,11 +3,15 @@
 Each has an ordered effect, so the compiler neither drops, reorders nor recomputes it, and CUDA
 graphs end before it and resume after it. It names its receiver by a handle. That is a
 tensor, because a constant would give each layer a graph of its own.
+
+No op returns a tuple. Inductor would unpack it inside a CUDA graph, which then neither owns the
+tensors nor copies them in.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -24,6 +28,7 @@ Gradient = Literal["straight_through", "elementwise"]
 
 _receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
 _numbers = itertools.count(1)
+_latest = threading.local()  # `slope`, on its way from one op to the next
 
 
 class Receiver:
@@ -73,13 +78,18 @@ def _replace(handle: Tensor, note: str, tensor: Tensor, differentiable: bool) ->
         return _like(tensor, tensor if receiver is None else receiver.replace(note, tensor))
 
 
-def _replace_with_slope(handle: Tensor, note: str, tensor: Tensor) -> tuple[Tensor, Tensor]:
+def _replace_with_slope(handle: Tensor, note: str, tensor: Tensor) -> Tensor:
     receiver = _receiver(handle)
     with checkpoints.InGraph(True), _torch.autograd_inside_op():
         leaf = tensor.detach().requires_grad_()
         result = leaf if receiver is None else receiver.replace(note, leaf)
         (slope,) = torch.autograd.grad(result, leaf, torch.ones_like(result))
-    return _like(tensor, result.detach()), _like(tensor, slope)
+    _latest.slope = slope
+    return _like(tensor, result.detach())
+
+
+def _take_slope(result: Tensor) -> Tensor:
+    return _like(result, vars(_latest).pop("slope"))
 
 
 def _like(given: Tensor, result: Tensor) -> Tensor:
@@ -120,10 +130,11 @@ _replace_op = _define(
     lambda handle, note, tensor, _: torch.empty_like(tensor),
 )
 _replace_with_slope_op = _define(
-    "replace_with_slope(Tensor handle, str note, Tensor tensor) -> (Tensor, Tensor)",
+    "replace_with_slope(Tensor handle, str note, Tensor tensor) -> Tensor",
     _replace_with_slope,
-    lambda handle, note, tensor: (torch.empty_like(tensor), torch.empty_like(tensor)),
+    lambda handle, note, tensor: torch.empty_like(tensor),
 )
+_take_slope_op = _define("take_slope(Tensor result) -> Tensor", _take_slope, torch.empty_like)
 
 
 class _Replace(torch.autograd.Function):
@@ -131,8 +142,8 @@ class _Replace(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, handle: Tensor, note: str, sloped: bool) -> Tensor:
         if not sloped:
             return _replace_op(handle, note, tensor.detach(), True)  # type: ignore[no-any-return]
-        result, slope = _replace_with_slope_op(handle, note, tensor.detach())
-        ctx.save_for_backward(slope)
+        result = _replace_with_slope_op(handle, note, tensor.detach())
+        ctx.save_for_backward(_take_slope_op(result))
         return result  # type: ignore[no-any-return]
 
     @staticmethod
