@@ -289,6 +289,15 @@ def through_numpy(t):
 
 
 @bug("no_gradient", parameters=FC, line=True)
+def through_numpy_after_an_op_on_that_line(t):
+    def forward(m, x):
+        hidden = m.fc(x).tanh().double().cpu().detach().numpy()  # here
+        return m.head(torch.from_numpy(hidden).to(x))
+
+    return t.train(two_layers(forward))
+
+
+@bug("no_gradient", parameters=FC, line=True)
 def cut_by_argmax(t):
     def forward(m, x):
         return m.head(F.one_hot(m.fc(x).argmax(1), 16).float())  # here

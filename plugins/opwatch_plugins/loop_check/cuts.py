@@ -78,6 +78,9 @@ class Cuts:
             for each, bits in cuts.items():
                 self._joined[each] = self._joined.get(each, 0) | bits
             cuts = {}
+        for each, bits in cuts.items():
+            if each.reason == "detach":  # No forward op reads what autograd has detached.
+                self._made[each] = self._made.get(each, 0) | bits
         outputs: list[Tensor | None] = [*op.outputs] or [None]
         for output in outputs:
             cut = self._cut(op, name, output, with_gradients) if live else None
