@@ -16,6 +16,7 @@ from opwatch_plugins.spike_check.signals import Signals, UpdateSize
 
 _CALM = 5  # steps without a spike, which end the aftermath of one
 _AFTERSHOCKS = 25  # steps after a spike in which the gradient norm alone makes no new one
+_AFTERSHOCK_SIZE = 10  # times the limit, beyond the rise of all losses, for a sample among them
 _LAYERS_NAMED = 5
 _SWINGS = 4  # times as far as other signals
 
@@ -124,7 +125,10 @@ class Track:
             return False
         _, loss, center = self._spike
         if found.far and found.scores is not None and center is not None:
-            return found.scores.center - center > 0.5 * abs(center)
+            rise = (found.scores.center - center) / (abs(center) or 1e-300)
+            # A small batch's center also rises by chance, which excuses no loss of any size.
+            excused = _AFTERSHOCK_SIZE * (1 + rise) * self.outliers.limit(found.scores)
+            return rise > 0.5 and bool(found.scores.excess[found.far[0]] < excused)
         if found.loss_spikes:
             return since <= 2 or (since <= _CALM and (found.signals.loss or 0) < loss / 2)
         return spikes
