@@ -28,7 +28,7 @@ LOWEST_TESTS = (
     "analysis",
     "cli/test_commands.py",
     "config",
-    "dump/test_dump.py",
+    "dump/test_samples_and_steps.py",
     "events/test_writer.py",
     "fake_quant/test_state.py",
     "formats",

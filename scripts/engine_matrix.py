@@ -1,4 +1,4 @@
-"""Runs the checks of tests/helpers/engine_runs.py in every mix, and the launchers that the tests leave out.
+"""Runs the checks of tests/helpers/engine_runs.py in every mix, and more launchers than the tests.
 
 python scripts/engine_matrix.py engines [--backend nccl] [--ranks N] [--only WORD...] [--every N]
 python scripts/engine_matrix.py launchers

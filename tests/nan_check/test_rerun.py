@@ -91,7 +91,8 @@ def with_a_penalty_on_the_weights(m, x):
 
 def under_autocast(m, x):
     with torch.autocast(x.device.type, torch.float16):
-        return (m["head"](m["body"](x)) * 0 + x[:, 2:3].half()).pow(3).float().mean() / 1e3
+        half = m["head"](m["body"](x)) * 0 + x[:, 2:3].half()
+        return (half * half * half).float().mean() / 1e3  # On a GPU, pow would run in float32.
 
 
 LOSSES = [
