@@ -62,7 +62,7 @@ def failures(tmp_path_factory):
     return dict(zip(map(name_of, ON_GLOO), zip(*by_rank, strict=True), strict=True))
 
 
-@pytest.mark.parametrize("name", map(name_of, ON_GLOO))
+@pytest.mark.parametrize("name", [name_of(check) for check in ON_GLOO])
 def test_on_gloo(failures, name):
     assert not any(failures[name]), "\n".join(filter(None, failures[name]))
 
