@@ -131,7 +131,8 @@ def by_srun():
 
 
 ZERO3_TRAINER = """
-import argparse, torch, engine_runs as runs
+import argparse, torch
+from helpers import engine_runs as runs
 parser = argparse.ArgumentParser()
 parser.add_argument("--local_rank", required=True)
 parser.add_argument("--setup")

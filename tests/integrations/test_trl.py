@@ -13,7 +13,8 @@ from opwatch.integrations.transformers import OpwatchCallback
 
 SKIP = {"nan_check": {"mode": "replay", "action": "skip"}}
 SCRIPT = """
-import json, pathlib, trl_runs
+import json, pathlib
+from helpers import trl_runs
 trainer = trl_runs.sft(40, packing=True, max_length=20, save_strategy="epoch")
 trainer.train()
 assert all(each.isfinite().all() for each in trainer.model.parameters())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 from opwatch import _torch
 from opwatch.distributed.groups import is_distributed
-from opwatch.distributed.roll_call import wait_until
+from opwatch.distributed.roll_call import post, wait_until
 
 #: How long a rank waits for a sign of the others. The manual states it.
 PATIENCE_S = 30.0
@@ -39,8 +38,7 @@ class Attendance:
         """Otherwise the ranks' next monitors would take this one for their peer."""
         if is_distributed() and self._world is dist.group.WORLD and not self._has_met:
             self._world = None
-            with suppress(RuntimeError):  # The store goes with the rank that hosts it.
-                _torch.default_store().delete_key(self._key(dist.get_rank()))
+            post(_torch.default_store().delete_key, self._key(dist.get_rank()))
 
     def absent(self, ranks: list[int]) -> list[int]:
         """Those that have not signed in after `PATIENCE_S`."""

@@ -5,6 +5,7 @@ It works through the job's store, since a rank that has gone on enters no collec
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from opwatch import _torch
 
 _FIRST_POLL_S, _LAST_POLL_S = 0.0005, 0.05
+_POST_S = 5.0
 _calls: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
 
 
@@ -32,8 +34,7 @@ class RollCall:
 
     def excuse(self, plugin: str) -> None:
         """This rank answers no further call for `plugin`."""
-        with suppress(RuntimeError):  # The store goes with the rank that hosts it.
-            _torch.default_store().set(f"opwatch/{self._run()}/{plugin}/dropped", "")
+        post(_torch.default_store().set, f"opwatch/{self._run()}/{plugin}/dropped", "")
 
     def all_present(self, plugin: str, ranks: list[int]) -> bool:
         """Waits until all `ranks` have come here, or one is excused."""
@@ -60,6 +61,21 @@ def _call(key: str, count: int, patience: float, *excuses: str) -> bool:
         store.compare_set(answer, "", "yes")
     wait_until(lambda: any(store.check([each]) for each in (answer, *excuses)), patience)
     return bool(store.compare_set(answer, "", "no") == b"yes")
+
+
+def post(request: Callable[..., object], *args: str) -> None:
+    """A request to the store after a failure, which may have been that of the store's own host.
+
+    It is made on a thread, since a store on a lost machine neither answers nor fails.
+    """
+
+    def run() -> None:
+        with suppress(RuntimeError):
+            request(*args)
+
+    thread = threading.Thread(target=run, name="opwatch-store", daemon=True)
+    thread.start()
+    thread.join(_POST_S)
 
 
 def wait_until(is_ready: Callable[[], bool], seconds: float) -> bool:
