@@ -378,6 +378,26 @@ def test_the_state_inside_a_wrapped_optimizer_is_checked():
     assert run_ranks(2, overflow_sharded_state) == [["state:weight.exp_avg_sq"]] * 2
 
 
+@pytest.mark.parametrize("fault", ["in the clip", "after it"])
+def test_clipping_hundreds_of_parameters_hides_no_fault_from_a_rerun(fault, device):
+    found = []
+    for mode in MODES:
+        model = nn.ModuleList(nn.Linear(4, 1) for _ in range(150)).to(device)
+        model.forward = lambda x, model=model: sum(each(x) for each in model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with checked(model, optimizer, mode=mode, action="skip") as monitor:
+            for step, x in enumerate(monitor.batches(list(torch.ones(5, 2, 4, device=device)))):
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                limit = torch.nan if (step, fault) == (3, "in the clip") else 1
+                norm = nn.utils.clip_grad_norm_(parameters=model.parameters(), max_norm=limit)
+                model[0].bias.grad.div_(norm * (step != 3))
+                optimizer.step()
+        found.append(answer(monitor))
+    assert found[1] == found[0]
+    assert found[0]["op"] == ("aten.mul" if fault == "in the clip" else "aten.div_")
+
+
 def clip_what_another_rank_spoiled(rank, world):
     model = nn.parallel.DistributedDataParallel(nn.Sequential(Regressor.Squash(), nn.Linear(4, 1)))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)

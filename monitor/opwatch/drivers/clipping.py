@@ -73,14 +73,17 @@ class Clipping:
         parameters = [listed] if isinstance(listed, Tensor) else list(listed)
         if not parameters:  # PyTorch has a warning for an empty generator
             return original(*args, **kwargs)
-        args = (parameters, *args[1:]) if args else args
-        kwargs = kwargs if args else kwargs | {"parameters": parameters}
+        args, kwargs = args[1:], {key: each for key, each in kwargs.items() if key != "parameters"}
         by_value, norm = "clip_value" in given, given.get("total_norm")
         gives_l2 = not by_value and float(given.get("norm_type", 2)) == 2
         if not gives_l2 and core.measures_gradients and not _torch.is_shard(parameters[0]):
             with core.bus.suspended():
                 norm = utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        result = original(*args, **kwargs)
+        with core.tape.lifted():
+            result = original(parameters, *args, **kwargs)
+        with core.bus.suspended():
+            site = find_site(sys._getframe(), None)
+            core.tape.clipped(original, parameters, (args, kwargs), result, site)
         shards, limit = core.models.shards, given["clip_value" if by_value else "max_norm"]
         if gives_l2 and norm is None:  # Of an engine's shards it gives only this rank's norm.
             is_partial = shards.holds(parameters[0]) and is_distributed()

@@ -78,6 +78,23 @@ class BackwardCall(Entry):
     losses: Sequence[Source] = ()
 
 
+class ClipCall(Entry):
+    """A call whose first argument is a list of parameters, which is too long to walk each step."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parameters: Sequence[Tensor],
+        others: Arguments,
+        source_of: Callable[[Tensor], Source],
+        site: Site | None,
+    ) -> None:
+        super().__init__(function, others, source_of, site)
+        args, kwargs = self._template
+        self._template = ([_HOLE] * len(parameters), *args), kwargs
+        self.sources[:0] = [Source(None, "", each, _torch.version(each)) for each in parameters]
+
+
 class RootCall(Entry):
     """An outermost call of a watched module, or of a `function` that stands for it."""
 

@@ -24,9 +24,17 @@ from torch.overrides import TorchFunctionMode
 from opwatch import _torch
 from opwatch.batches.batch import Batch
 from opwatch.bus.calls import Arguments, Calls
-from opwatch.bus.source import find_site
+from opwatch.bus.source import Site, find_site
 from opwatch.steps.passes import Pass
-from opwatch.steps.recording import MAX_CALLS, BackwardCall, Entry, Recording, RootCall, Source
+from opwatch.steps.recording import (
+    MAX_CALLS,
+    BackwardCall,
+    ClipCall,
+    Entry,
+    Recording,
+    RootCall,
+    Source,
+)
 from opwatch.tensors.rng import RandomState
 from opwatch.tensors.tree import tensors_in
 
@@ -46,7 +54,7 @@ class Stretch(Enum):
 
     BEFORE_MODEL = 768
     BEFORE_BACKWARD = 4096
-    AFTER_BACKWARD = 256  # clipping goes through every parameter, and makes no NaN
+    AFTER_BACKWARD = 256  # more come from going through every parameter, as unscaling does
 
 
 class Tape(TorchFunctionMode):
@@ -225,6 +233,18 @@ class Tape(TorchFunctionMode):
         call = BackwardCall(None, arguments, self._source_of, None)
         call.losses = [self._source_of(loss) for loss in losses if loss.numel() == 1]
         self._current().recording.entries.append(call)
+
+    def clipped(
+        self,
+        function: Callable[..., Any],
+        parameters: Sequence[Tensor],
+        others: Arguments,
+        result: Any,
+        site: Site | None,
+    ) -> None:
+        """One entry stands for the several calls that PyTorch has made for each parameter."""
+        if self._stretch is not None and not self._in_call:
+            self._add(ClipCall(function, parameters, others, self._source_of, site), result, ())
 
     def maker_of(self, tensor: Tensor) -> tuple[Entry, str] | None:
         ref, entry, key = self._made.get(id(tensor), (None, None, ""))
