@@ -86,8 +86,13 @@ def six_sigma(history):
 
 
 def library_text():
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("**/*.py"))
-    return b"".join(path.read_bytes() for path in files if "-packages" not in str(path))
+    """Without Python's own tests, which only some builds have. They hold base64 and ROT13."""
+    root = Path(sysconfig.get_path("stdlib"))
+    left_out = {"test", "site-packages", "dist-packages"}
+    files = [
+        path for path in root.glob("**/*.py") if not left_out & {*path.relative_to(root).parts}
+    ]
+    return b"".join(path.read_bytes() for path in sorted(files))
 
 
 def train(job):
