@@ -63,6 +63,27 @@ def test_spawned_workers_are_followed_into_one_folder(cli):  # noqa: F811
     assert "holds 2 other runs" in cli("report", folder)[1]  # The parent's is none.
 
 
+SPIKING = """
+import torch
+
+def train(rank):
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(40):
+        optimizer.zero_grad()
+        (model(torch.ones(4, 3)) - (1000 if step == 35 else 5)).square().mean().backward()
+        optimizer.step()
+
+torch.multiprocessing.start_processes(train, start_method="fork")
+"""
+
+
+def test_a_spike_that_stops_a_worker_is_a_finding():
+    config = "plugins: {spike_check: {action: raise}}"
+    status, output = launched.launch(SPIKING, ["-m", *launched.RUN], config=config)
+    assert status == 3 and "SpikeError" in output, output
+
+
 def test_lightnings_own_ranks_are_followed(cli):  # noqa: F811
     folder = launched.by_lightning("ddp")
     assert "2 ranks" in cli("report", folder)[1]

@@ -91,6 +91,9 @@ def under_hugging_face():
     train(Callback(config("dispatched", dump=DUMPED)), data=Streamed(), max_steps=2)
     with pytest.raises(opwatch.NonFiniteError):
         train(Callback(config("hf-raised", **RAISING)), last)
+    with pytest.raises(opwatch.SpikeError):
+        train(Callback(config("hf-spiked", spiking={"use": Spiking})), spiked := Reducing())
+    assert spiked.seen["opwatch/problem"] == {1: 1}
     return expected[0], [each.seen.get("opwatch/nonfinite") for each in (logs, last)]
 
 
@@ -174,7 +177,24 @@ def under_lightning():
     saver = tests["ModelCheckpoint"](".", "{step}", save_top_k=-1)
     expected = outcome(whole, fit(whole, saver, logger=logger, **options))
     assert outcome(rest, fit(rest, resume="step=2.ckpt", **options)) == expected
+    spiked = tests["TensorBoardLogger"]("board", version=1)
+    with pytest.raises(opwatch.SpikeError):
+        fit(Callback(config("pl-spiked", spiking={"use": Spiking})), logger=spiked, **options)
+    assert dist.get_rank() or tests["board"](spiked.log_dir)["opwatch/problem"] == {0: 1}
     return expected[0], dist.get_rank() or tests["board"](logger.log_dir)["opwatch/nonfinite"]
+
+
+class Spiking:
+    """Like `spike_check`, it tells of a spike on that rank alone, and raises on all."""
+
+    def __init__(self, config, context):
+        self.context = context
+
+    @opwatch.hookimpl
+    def before_update(self):
+        if self.context.rank:
+            self.context.report_problem("bad_batch", "A spike.", "Look.", action="raise")
+        raise opwatch.SpikeError("a spike")
 
 
 def under_accelerate():

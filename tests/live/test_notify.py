@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import opwatch
+from helpers import spiking
 from helpers.gloo_ranks import run_ranks
 from helpers.support import read_events
 from helpers.webhooks import SECRET, wait_for, webhook
@@ -80,6 +81,16 @@ def test_a_finding_stands_by_itself(hook, sample_text):
         assert words in body["text"]
     assert ("private" in json.dumps(body)) == sample_text
     assert body["run_id"] == read_events("run")[0]["run_id"]
+
+
+@pytest.mark.parametrize("topic", ["problem", "crash"])
+def test_a_spike_that_stops_the_run_is_told_once(hook, topic):
+    batches = spiking.data(40)
+    batches[35]["y"] *= 100
+    beside = {"notify": {"events": [topic, "crash"]}}
+    with pytest.raises(opwatch.SpikeError):
+        spiking.train(spiking.mlp(), batches, action="raise", beside=beside)
+    assert told(hook) == [[(topic, 35)]]
 
 
 def test_a_crash_has_its_line(hook):

@@ -20,7 +20,7 @@ from opwatch import monitor as monitors
 from opwatch import patching
 from opwatch.cli.orders import Orders
 from opwatch.distributed.launch import Launch, new_name
-from opwatch.errors import NonFiniteError
+from opwatch.errors import NonFiniteError, SpikeError
 from opwatch.events.writer import Event
 from opwatch.integrations._lending import lent_to_trainers
 from opwatch.monitor import Monitor
@@ -148,6 +148,6 @@ class _Followed:
                 if runtime.machine.step is None:  # A worker that had other work leaves no trace.
                     runtime.events.withdraw()
                 return result
-        except NonFiniteError:
+        except (NonFiniteError, SpikeError):
             self.news[_RAISED] = True
             raise

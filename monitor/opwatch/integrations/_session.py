@@ -18,7 +18,7 @@ from opwatch.distributed.groups import is_distributed
 from opwatch.distributed.roll_call import all_come
 from opwatch.drivers.guessing import GuessingDriver
 from opwatch.drivers.trainer import TrainerDriver
-from opwatch.errors import ConfigError, NonFiniteError
+from opwatch.errors import ConfigError, NonFiniteError, SpikeError
 from opwatch.events.writer import Event
 from opwatch.hosting.relay import Entry, Relay
 from opwatch.integrations._saving import State
@@ -113,7 +113,9 @@ class Session:
                 told = {"event": "nonfinite", "level": "error", "message": str(error.finding)}
                 self._relay.see(told | {"step": error.finding.step})
             # After an error the other ranks may never answer. Most findings stop them all.
-            is_shared = isinstance(error, NonFiniteError) and self._on_all_ranks
+            is_shared = isinstance(error, SpikeError) or (
+                isinstance(error, NonFiniteError) and self._on_all_ranks
+            )
             together = error is None or (is_shared and self.all_come("stop", AFTER_ERROR_S))
             self._send(statistics=True, together=together)
 

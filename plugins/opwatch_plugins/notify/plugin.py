@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opwatch import NonFiniteError, hookimpl
+from opwatch import NonFiniteError, SpikeError, hookimpl
 from opwatch.plugin import Context
 from opwatch_plugins.notify import alerts, formats
 from opwatch_plugins.notify.alerts import Alert
-from opwatch_plugins.notify.config import NotifyConfig
+from opwatch_plugins.notify.config import NotifyConfig, Topic
 from opwatch_plugins.notify.outbox import Outbox
 from opwatch_plugins.notify.sender import Sender
 from opwatch_plugins.notify.stalls import Watchdog
 from opwatch_plugins.notify.webhook import Webhook
+
+#: The errors that follow an alert of their own, which a `crash` would only repeat.
+_TOLD_AS: dict[type, Topic] = {NonFiniteError: "finding", SpikeError: "problem"}
 
 
 class Notify:
@@ -42,7 +45,7 @@ class Notify:
             self._tell(alerts.of_finding(event, with_text), event["plugin"])
         elif name == "end" and event["plugin"] is None:
             error, self._error = self._error, None
-            if not (isinstance(error, NonFiniteError) and "finding" in self._config.events):
+            if _TOLD_AS.get(type(error)) not in self._config.events:
                 alert = alerts.of_end(event, error)
                 if alert.type == "crash" or self._context.rank == 0:
                     self._tell(alert)
