@@ -11,7 +11,7 @@ from typing import Any
 from opwatch.analysis.run import Run, load_run
 from opwatch.config import ConfigSource
 from opwatch.errors import NonFiniteError, OpwatchError, SpikeError
-from opwatch.integrations._lending import lent_to_trainers
+from opwatch.integrations._lending import watching
 from opwatch.monitor import Monitor
 
 _started: list[tuple[Monitor, ExitStack]] = []
@@ -25,9 +25,7 @@ def start(config: ConfigSource = None) -> Monitor:
     monitor = Monitor(config)  # first, so that a mistake in the config ends nothing
     _end()
     with ExitStack() as undo:
-        undo.enter_context(monitor)
-        undo.enter_context(lent_to_trainers(monitor))
-        monitor.watch_loaders()
+        undo.enter_context(watching(monitor))
         atexit.register(_end)
         undo.callback(atexit.unregister, _end)
         if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):

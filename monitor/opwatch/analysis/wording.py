@@ -43,10 +43,8 @@ def one_line(text: object, width: int = 200) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    widths, flush_right = (
-        [max(map(cell_len, column)) for column in zip(*rows, strict=True)],
-        {*right},
-    )
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    flush_right = {*right}
 
     def padded(index: int, cell: str) -> str:
         gap = " " * (widths[index] - cell_len(cell))

@@ -56,7 +56,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Watch a PyTorch training run, op by op."""
+    """A training monitor for PyTorch."""
 
 
 def main(arguments: list[str] | None = None) -> None:

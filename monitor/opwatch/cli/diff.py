@@ -23,7 +23,7 @@ def diff(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
-    """Find where two runs, or the ranks of one, part.
+    """Find where two runs, or the ranks of one, first differ.
 
     Exits with 0 if they are alike, 1 if not, and 2 if there is nothing to compare.
     """

@@ -50,7 +50,8 @@ def run(
     inherited = Orders.inherited()
     orders = inherited or Orders(config, overrides or (), str(Path.cwd()))
     settings = None if inherited else select_gpus(load_config(config, orders.overrides))
-    from opwatch.cli.workers import Workers, watching  # with torch, so after the GPUs
+    from opwatch.cli.workers import Workers  # with torch, so after the GPUs
+    from opwatch.integrations._lending import watching
 
     find = Script.from_module if as_module else Script.from_path
     raised: list[object] = []

@@ -22,17 +22,10 @@ from opwatch.cli.orders import Orders
 from opwatch.distributed.launch import Launch, new_name
 from opwatch.errors import NonFiniteError, SpikeError
 from opwatch.events.writer import Event
-from opwatch.integrations._lending import lent_to_trainers
+from opwatch.integrations._lending import watching
 from opwatch.monitor import Monitor
 
 _TRAINED, _RAISED = range(2)
-
-
-@contextmanager
-def watching(monitor: Monitor) -> Iterator[None]:
-    with monitor, lent_to_trainers(monitor):
-        monitor.watch_loaders()
-        yield
 
 
 class Workers:

@@ -21,6 +21,14 @@ _TRAINERS = {
 
 
 @contextmanager
+def watching(monitor: Monitor) -> Iterator[None]:
+    """Enter `monitor` around code that knows nothing of it, with its loaders and trainers."""
+    with monitor, lent_to_trainers(monitor):
+        monitor.watch_loaders()
+        yield
+
+
+@contextmanager
 def lent_to_trainers(monitor: Monitor) -> Iterator[None]:
     """Imports no trainer, since a script may have to set things up before it does."""
     with ExitStack() as undo:

@@ -20,7 +20,7 @@ class Harm(NamedTuple):
     loss_change: float | None
 
 
-class Baseline:
+class Unquantized:
     """The unquantized result of one call: its main output, and its loss if it has one."""
 
     def __init__(self, call: ModelCall, result: Any, logits: bool | None) -> None:

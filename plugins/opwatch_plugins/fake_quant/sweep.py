@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from opwatch.plugin import Context, ModelCall
 from opwatch_plugins.fake_quant.call import QuantizerCall, ScaleSource
 from opwatch_plugins.fake_quant.config import FakeQuantConfig, SweepOptions
-from opwatch_plugins.fake_quant.harm import Baseline, Harm
+from opwatch_plugins.fake_quant.harm import Harm, Unquantized
 from opwatch_plugins.fake_quant.observers import Observers
 from opwatch_plugins.fake_quant.scheme import QuantizerError
 from opwatch_plugins.fake_quant.stats import StepTally, Totals, new_tally
@@ -107,24 +107,24 @@ class Sweep:
         if not self._met:
             model.calls_left = 0
             return
-        baseline, harms = Baseline(call, result, self._options.logits), {}
+        unquantized, harms = Unquantized(call, result, self._options.logits), {}
         del result
         number = self._options.batches - model.calls_left
         title = f"{self._context.name}: sweeping batch {number} of {self._options.batches}"
         # An unusable batch is run like any other, since ranks that share shards must keep in step.
-        is_usable = baseline.is_usable
+        is_usable = unquantized.is_usable
         with Progress(console=Console(stderr=True), disable=self._context.rank != 0) as bar:
             for target, device in bar.track(list(self._met.values()), description=escape(title)):
                 record = StepTally(target.name, target.number, target.rule, new_tally(device))
                 if is_usable:
                     record = model.tensors.setdefault(target.name, _Measured(record)).record
                 self._alone = record
-                harms[target.name] = baseline.compare(call.run_aside())
+                harms[target.name] = unquantized.compare(call.run_aside())
                 model.forward_passes += 1
         if not is_usable:
             self._warn(f"the unquantized result of batch {number} is empty or not finite")
             return
-        model.losses.append(baseline.loss)
+        model.losses.append(unquantized.loss)
         for name, harm in harms.items():
             model.tensors[name].harms.append(harm)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import re
-import sysconfig
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,11 +87,10 @@ def of_end(event: Event, error: BaseException | None) -> Alert:
         )
     if isinstance(error, KeyboardInterrupt):
         return Alert(type="end", title="The run was interrupted", **where)
+    where["source"] = event["source"]
     if words == "SIGTERM":
         return Alert(type="crash", title="The run was stopped by SIGTERM", **where)
-    return Alert(
-        type="crash", title="The run has crashed", cause=words, source=_line(error), **where
-    )
+    return Alert(type="crash", title="The run has crashed", cause=words, **where)
 
 
 def _shared(event: Event, with_text: bool) -> dict[str, Any]:
@@ -132,13 +129,3 @@ def _without_text(message: str, event: Event) -> str:
 def _shortened(value: Any) -> str:
     text = str(value)
     return text if len(text) <= MOST_CHARACTERS else text[: MOST_CHARACTERS - 3] + "..."
-
-
-def _line(error: BaseException | None) -> str | None:
-    """The innermost line of the user's own code."""
-    hidden = ("<", *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib")))
-    for frame, line in reversed([*traceback.walk_tb(error.__traceback__ if error else None)]):
-        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).split(".")[0]
-        if not (file.startswith(hidden) or "-packages/" in file or package == "opwatch"):
-            return f"{file}:{line}"
-    return None

@@ -17,7 +17,7 @@ class NotifyConfig(BaseModel):
     url_env: str = Field(
         "OPWATCH_WEBHOOK_URL", description="The environment variable with the webhook's address."
     )
-    format: Literal["auto", "json", "slack", "discord"] = Field(
+    format: Literal["auto", Format] = Field(
         "auto", description="`auto` knows Slack's and Discord's addresses, and is else `json`."
     )
     events: list[Topic] = Field(

@@ -63,7 +63,7 @@ class Notify:
     @hookimpl
     def on_batch(self) -> None:
         if self._watchdog is not None:
-            self._watchdog.is_alive()
+            self._watchdog.note_activity()
 
     @hookimpl
     def on_evaluation(self) -> None:
@@ -89,11 +89,9 @@ class Notify:
         """Not before it is needed, since a worker may learn its rank late."""
         if self._sender is None:
             context, is_shared = self._context, self._context.world_size > 1
+            interval = self._config.min_interval_seconds
             folder = context.run_dir / context.name / f"outbox-{context.attempt:03d}"
-            outbox, interval = (
-                Outbox(folder if is_shared else None),
-                self._config.min_interval_seconds,
-            )
+            outbox = Outbox(folder if is_shared else None)
             self._sender = Sender(
                 self._webhook, outbox, self._body, interval, is_shared, self._warn
             )

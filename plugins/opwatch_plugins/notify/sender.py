@@ -16,7 +16,7 @@ GATHER_S = 1.0  # for other ranks to add what they have to tell of the same step
 PAUSES_S = (1.0, 2.0, 4.0, 8.0)  # before each further try
 LONGEST_PAUSE_S = 3600.0
 DRAIN_S = 6.0  # that the end of a run may wait
-MOST_WAITING = 20  # of one rank, for one message
+MOST_WAITING = 20  # alerts of one rank in one message
 
 
 class Sender:

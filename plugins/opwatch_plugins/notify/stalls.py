@@ -26,11 +26,11 @@ class Watchdog:
         self._thread.start()
 
     def step_ended(self) -> None:
-        self.is_alive()
+        self.note_activity()
         self._durations.append(self._alive_at - self._stepped_at)
         self._stepped_at = self._alive_at
 
-    def is_alive(self) -> None:
+    def note_activity(self) -> None:
         """A pause that the run has come back from, as for a checkpoint, will come again."""
         before, self._alive_at = self._alive_at, time.monotonic()
         if self._durations:

@@ -51,10 +51,8 @@ class Watcher:
                     self._folder, self._serial = folder, -1
                 news = []
                 if grown or self._status is None:
-                    self._status, news = (
-                        Status(folder),
-                        self._alerts(folder) + self._new_notices(folder),
-                    )
+                    self._status = Status(folder)
+                    news = self._alerts(folder) + self._new_notices(folder)
                 state = state_of(folder)
                 return Update(news, self._status.lines(state), self._status.is_over(state))
         except OpwatchError as error:

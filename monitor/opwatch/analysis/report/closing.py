@@ -37,11 +37,10 @@ def _summary(verdict: Row, is_whole: bool) -> str:
     ran = counted(steps["count"], "step")
     if steps["first_loss"] is not None:
         ran += f", loss {number(steps['first_loss'])} to {number(steps['last_loss'])}"
-    warnings = [each for each in verdict["warnings"] if each["event"] != "problem"]
     counts = {
         "failure": bool(verdict["first_failure"]),
         "problem": verdict["problem_count"],
-        "warning": len(warnings),
+        "warning": len(verdict["warnings"]),
     }
     found = ", ".join(counted(int(count), noun) for noun, count in counts.items() if count)
     is_checked = is_whole and verdict["plugins"] and steps["count"]

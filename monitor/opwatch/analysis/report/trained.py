@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 
 from opwatch.analysis.database import Database, Row
@@ -9,7 +10,7 @@ from opwatch.analysis.wording import aligned, counted, one_line
 
 SHOWN, MOST_ROWS = 6, 200
 _ROW = {"module": "TEXT", "state": "TEXT", "tensors": "BIGINT", "elements": "BIGINT"}
-_STRUCTURE = str([_ROW | {"dtypes": ["TEXT"]}]).replace("'", '"')
+_STRUCTURE = json.dumps([_ROW | {"dtypes": ["TEXT"]}])
 
 
 def summarize(database: Database) -> Row | None:
