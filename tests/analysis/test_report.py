@@ -33,7 +33,7 @@ def test_the_verdict_on_a_failed_run(verdict, cli, failed_run):
     assert found["quantization"][0]["name"] == "param:head.weight"
     out = cli("report", failed_run)[1]
     assert "First failure, at step 8 on rank 1: NaN born in aten.sqrt (forward)" in out
-    assert "the loss jumped" in out
+    assert "the loss jumped" in out and "  stopped" not in out
     assert all(map(str.isprintable, out.splitlines()))
 
 
@@ -124,6 +124,19 @@ def test_what_went_wrong_first(verdict, cli, events, first, status):
     assert (failure and (failure["type"], failure["step"], failure["rank"])) == first
     assert found["status"] == status
     assert cli("report", "run", "--html", "page.html")[0] == 0
+
+
+@pytest.mark.parametrize("error", ["SIGTERM", "RuntimeError: timed out"])
+def test_the_line_at_which_each_rank_stopped(verdict, cli, error):
+    lines = "a.py:1", "a.py:1", "b.py:2", None
+    ends = [line("end", 3, rank, error=error, source=at) for rank, at in enumerate(lines)]
+    assert verdict(write_run("run", ends))["stopped_at"] == [
+        {"source": "b.py:2", "ranks": [2]},
+        {"source": "a.py:1", "ranks": [0, 1]},
+    ]
+    out = cli("report", "run", "--html", "page.html")[1]
+    assert "  stopped  rank 2 at b.py:2; rank 0-1 at a.py:1\n" in out
+    assert "rank 2 at b.py:2" in Path("page.html").read_text(encoding="utf-8")
 
 
 def test_a_busy_run_still_fits_one_screen(cli):

@@ -42,6 +42,7 @@ def reach(folder: Folder, bits: float | None = None) -> Row:
         "schema_version": VERSION,
         "run_dir": folder.name,
         **_life(folder),
+        "stopped_at": _stopped_at(database, last),
         "script": start.get("script"),
         "working_dir": start.get("working_dir"),
         "attempts": folder.attempts,
@@ -88,6 +89,17 @@ def _life(folder: Folder) -> Row:
     )
     life["last_event"] = max(attempt.last_event for attempt in folder.run)
     return life | asdict(state_of(folder))
+
+
+def _stopped_at(database: Database, attempt: int) -> list[Row]:
+    """The lines at which an exception or SIGTERM came. That of the fewest ranks is first."""
+    return database.rows(
+        """FROM (
+            SELECT data->>'source' AS source, list(DISTINCT rank ORDER BY rank) AS ranks
+            FROM notable WHERE event = 'end' AND plugin IS NULL AND attempt = ? GROUP BY 1
+        ) WHERE source NOT NULL ORDER BY len(ranks), ranks""",
+        attempt,
+    )
 
 
 def _findings(database: Database) -> list[Row]:

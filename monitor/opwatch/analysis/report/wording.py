@@ -58,9 +58,21 @@ def facts(verdict: Row) -> dict[str, str]:
     if skipped := verdict["skipped_steps"]:
         rows["skipped"] = f"{counted(len(skipped), 'step')}: {ranges(skipped)}"
     failure = verdict["later_failure"] or verdict["first_failure"]
-    if verdict["status"] == "failed" and failure and _ended_otherwise(verdict, failure):
+    has_failed = verdict["status"] == "failed" and failure
+    if has_failed and _ended_otherwise(verdict, failure):
         rows["ended by"] = verdict["error"]
+    # A finding has a line of its own, and the one that raised it would only mislead.
+    if "ended by" in rows or not (has_failed and failure["finding"]):
+        rows["stopped"] = _stops(verdict)
     return {label: text for label, text in rows.items() if text}
+
+
+def _stops(verdict: Row) -> str:
+    def stop(row: Row) -> str:
+        who = f"rank {ranges(row['ranks'], 3)} " if verdict["world_size"] > 1 else ""
+        return f"{who}at {nearby(row['source'], verdict)}"
+
+    return "; ".join(map(stop, verdict["stopped_at"]))
 
 
 def _ended_otherwise(verdict: Row, failure: Row) -> bool:
