@@ -5,6 +5,10 @@ import json
 import math
 import re
 import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import duckdb
@@ -204,3 +208,23 @@ def test_a_mistake_in_sql(cli, query, words):
     status, out, err = cli("query", "run", query)
     assert (status, out) == (2, "")
     assert words in err
+
+
+def test_the_manuals_packages_are_enough_to_read_a_run(failed_run):
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    installed = re.search(r"pip install (duckdb.*)", DOCS)[1].split()
+    missing = {re.match(r"[\w-]+", each)[0] for each in needed} - {*installed}
+    blocked = [
+        module
+        for module, packages in packages_distributions().items()
+        if missing & {*map(str.lower, packages)}
+    ]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({blocked}))
+import opwatch.analysis.diff.compare, opwatch.analysis.live.server, opwatch.analysis.live.terminal
+import opwatch.analysis.run, opwatch.cli
+opwatch.cli.main(["report", {str(failed_run)!r}, "--html", "page.html"])
+"""
+    assert "torch" in blocked
+    subprocess.run([sys.executable, "-c", script], check=True)
