@@ -132,6 +132,7 @@ def test_plugins_see_the_sound_settings_beside_a_mistake(refusal):
     [
         ("plugins.probe.mode=repaly", "did you mean 'replay'?"),
         ("plugins.probe.mod=replay", "did you mean 'mode'?"),
+        ("plugins.prob=off", "there is no 'prob' to remove; did you mean 'probe'?"),
         ("probe.mode=replay", "plugins.probe"),
         ("plugins.probe.mode", "write KEY=VALUE"),
         ("a..b=1", "write KEY=VALUE"),

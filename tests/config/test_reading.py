@@ -156,6 +156,13 @@ def test_overrides(load):
     assert config.run_dir == Path("007")
 
 
+def test_off_removes_a_plugin_and_nothing_else(load):
+    config = load(FULL, "plugins.bare=off", "plugins.probe.label=off", "sample_id=off")
+    assert list(config.plugins) == ["probe", "second"]
+    assert (config.plugins["probe"].options.label, config.sample_id) == ("off", "off")
+    assert "loop_check" not in load_config(None, ["plugins.loop_check=off"]).plugins
+
+
 def test_an_override_changes_one_place_only(load):
     text = "ragged: {inputs.ids: &r {offsets: a}, b: *r}"
     ragged = load(text, "ragged.inputs.ids.offsets=c").ragged

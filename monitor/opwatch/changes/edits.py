@@ -14,11 +14,9 @@ from opwatch.config.nodes import Node, from_python
 from opwatch.config.overrides import apply_override
 from opwatch.errors import ConfigError
 from opwatch.hosting.registry import Registry
-from opwatch.text import did_you_mean
 
 #: The new entry of each plugin that is touched, or None for one that is removed.
 Edits = dict[str, PluginEntry | None]
-_OFF = ("off", "false")
 
 
 def edit(
@@ -49,11 +47,7 @@ def edit(
         if node is old.get(key):
             continue
         use = _use(key, node)
-        if (node.text or "").lower() in _OFF:
-            removed.append(key)
-            if key not in old:
-                mistakes.add(node.place, (), f"the job has no {key!r}{did_you_mean(key, old)}")
-        elif ":" in use and use != plugins.get(key, {}).get("use"):
+        if ":" in use and use != plugins.get(key, {}).get("use"):
             problem = "a running job loads no code; `use` can only name an installed plugin"
             mistakes.add(node.value["use"].place if use != key else node.place, (), problem)
         elif twin := next((k for k in old if k != key and k.lower() == key.lower()), None):

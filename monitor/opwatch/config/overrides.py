@@ -1,4 +1,4 @@
-"""`--set a.b=c`."""
+"""`--set a.b=c`, and `--set plugins.a=off`, which removes a plugin."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from opwatch.config.limits import MAX_DEPTH, TOO_DEEP
 from opwatch.config.mistakes import KeyPlace, Mistakes
 from opwatch.config.nodes import Node
 from opwatch.config.reader import read_yaml
-from opwatch.text import shorten
+from opwatch.text import did_you_mean, shorten
+
+_OFF = ("off", "false")
 
 
 def apply_override(root: Node, override: str, mistakes: Mistakes, option: str = "--set ") -> Node:
@@ -37,6 +39,11 @@ def apply_override(root: Node, override: str, mistakes: Mistakes, option: str = 
         # A key that exists may have dots of its own, like the batch key `inputs.ids`.
         taken = next((n for n in range(len(rest), 1, -1) if ".".join(rest[:n]) in children), 1)
         key = ".".join(rest[:taken])
+        names_a_plugin = parts[0] == "plugins" and len(parts) - 1 == len(rest) == taken
+        if names_a_plugin and (value.text or "").lower() in _OFF:
+            if key not in children:
+                mistakes.add(place, (), f"there is no {key!r} to remove{did_you_mean(key, children)}")
+            return replace(node, value={k: v for k, v in children.items() if k != key})
         child = children.get(key, Node(None, place, key_place=place))
         return replace(node, value=children | {key: put(child, rest[taken:])})
 
