@@ -42,7 +42,9 @@ def apply_override(root: Node, override: str, mistakes: Mistakes, option: str = 
         names_a_plugin = parts[0] == "plugins" and len(parts) - 1 == len(rest) == taken
         if names_a_plugin and (value.text or "").lower() in _OFF:
             if key not in children:
-                mistakes.add(place, (), f"there is no {key!r} to remove{did_you_mean(key, children)}")
+                mistakes.add(
+                    place, (), f"there is no {key!r} to remove{did_you_mean(key, children)}"
+                )
             return replace(node, value={k: v for k, v in children.items() if k != key})
         child = children.get(key, Node(None, place, key_place=place))
         return replace(node, value=children | {key: put(child, rest[taken:])})
