@@ -15,7 +15,7 @@ CORES_OWN = {
     "Alarm": {"address"},
     "Kernel": {"bound"},
     "Batch": {"origin", "row_bounds"},
-    "Clip": {"counted", "site"},
+    "Clip": {"counted", "norm", "site"},
     "Pass": {
         "clips",
         "leave_out",
@@ -26,6 +26,7 @@ CORES_OWN = {
         "take_loss",
         "work_on",
     },
+    "Relay": {"has_alerts"},
     "SampleLosses": {"by_row"},
     "Tally": {"from_slot"},
     "Schema": {
