@@ -109,8 +109,9 @@ def event_page() -> Iterator[str]:
                 yield from (f"### {name}", f"{_summary(model)} Level {level}.", _fields(fields))
             else:
                 brief.append([f"`{name}`", level, _summary(model)])
-        if brief:
+        if 0 < len(brief) < len(models):
             yield f"### Other events of {owner}"
+        if brief:
             yield table(["Event", "Level", "When"], brief)
 
 
