@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opwatch import NonFiniteError, hookimpl
+from opwatch import NonFiniteError, SpikeError, hookimpl
 from opwatch.plugin import Context
 from opwatch_plugins.notify import alerts, formats
 from opwatch_plugins.notify.alerts import Alert
-from opwatch_plugins.notify.config import NotifyConfig
+from opwatch_plugins.notify.config import NotifyConfig, Topic
 from opwatch_plugins.notify.outbox import Outbox
 from opwatch_plugins.notify.sender import Sender
 from opwatch_plugins.notify.stalls import Watchdog
 from opwatch_plugins.notify.webhook import Webhook
+
+#: The errors that follow an alert of their own, which a `crash` would only repeat.
+_TOLD_AS: dict[type, Topic] = {NonFiniteError: "finding", SpikeError: "problem"}
 
 
 class Notify:
@@ -42,7 +45,7 @@ class Notify:
             self._tell(alerts.of_finding(event, with_text), event["plugin"])
         elif name == "end" and event["plugin"] is None:
             error, self._error = self._error, None
-            if not (isinstance(error, NonFiniteError) and "finding" in self._config.events):
+            if _TOLD_AS.get(type(error)) not in self._config.events:
                 alert = alerts.of_end(event, error)
                 if alert.type == "crash" or self._context.rank == 0:
                     self._tell(alert)
@@ -60,7 +63,7 @@ class Notify:
     @hookimpl
     def on_batch(self) -> None:
         if self._watchdog is not None:
-            self._watchdog.is_alive()
+            self._watchdog.note_activity()
 
     @hookimpl
     def on_evaluation(self) -> None:
@@ -86,11 +89,9 @@ class Notify:
         """Not before it is needed, since a worker may learn its rank late."""
         if self._sender is None:
             context, is_shared = self._context, self._context.world_size > 1
+            interval = self._config.min_interval_seconds
             folder = context.run_dir / context.name / f"outbox-{context.attempt:03d}"
-            outbox, interval = (
-                Outbox(folder if is_shared else None),
-                self._config.min_interval_seconds,
-            )
+            outbox = Outbox(folder if is_shared else None)
             self._sender = Sender(
                 self._webhook, outbox, self._body, interval, is_shared, self._warn
             )
