@@ -17,6 +17,7 @@ from opwatch.batches.labels import Labels
 from opwatch.batches.stream import Current, FetchedBatch
 from opwatch.bus.calls import Arguments, Calls
 from opwatch.bus.dispatch import Bus, Listener
+from opwatch.bus.moves import RowMoves
 from opwatch.discovery.models import Models
 from opwatch.discovery.optimizers import Optimizers
 from opwatch.distributed.agreement import Agreement
@@ -115,6 +116,7 @@ class Runtime:
             models,
             optimizers,
         )
+        self._moves = RowMoves()
         self._measurer = Measurer(self.bus.suspended, self.warn_once)
         self.rerunner = Rerunner(
             self.machine,
@@ -222,6 +224,7 @@ class Runtime:
         self._decisions.forget()
         self._taps.close()
         self._measurer.switch(False)
+        self._moves.end()
         self.tape.stop()
         self.bus.configure((), module_values=False)
 
@@ -279,7 +282,7 @@ class Runtime:
             self._before_forward(module, arguments)
             self._taps.evaluation_call()
             own = Pass(None)
-            own.work_on(self.current.batch, arguments, module)
+            own.work_on(self.current.batch, arguments, self._moves, module)
             call = None
             if self.tape.enabled:
                 call = self.tape.model_call(module, arguments, own, machine.current)
@@ -291,9 +294,11 @@ class Runtime:
         calls_before = len(self._record.passes) + machine.current.call_count
         is_early = machine.steps_ended < EARLY_STEPS and calls_before < 4
         self._rollback.before_forward(is_early)
-        machine.current.work_on(self.current.batch, arguments, module)
+        machine.current.work_on(self.current.batch, arguments, self._moves, module)
         self._retention.trim(machine.current)
         records = self.host.plan.records
+        if records and _torch.builds_graph():
+            self._moves.begin(machine.current.size)
         return Forward(
             self.tape.model_call(module, arguments, None, machine.current) if records else None
         )
@@ -329,7 +334,7 @@ class Runtime:
         Put the loss into the list.
         """
         with self.bus.suspended():
-            self.machine.current.work_on(self.current.batch, arguments)
+            self.machine.current.work_on(self.current.batch, arguments, self._moves)
             call = self.tape.model_call(module, arguments, None, self.machine.current, again)
         loss: list[Any] = []
         try:
@@ -340,10 +345,11 @@ class Runtime:
 
     def backward_began(self, loss: Loss) -> None:
         self.current.training = True
+        self._moves.end()
         self.machine.send(LoopEvent.BACKWARD_BEGAN)
         current = self.machine.current
         if not current.call_count:
-            current.work_on(self.current.batch, None)
+            current.work_on(self.current.batch, None, self._moves)
             self._retention.trim(current)
         if self.host.plan.records:
             self.tape.backward(loss.arguments, loss.roots)
@@ -438,6 +444,7 @@ class Runtime:
 
     def step_over(self, record: StepRecord, split: bool) -> None:
         self.tape.step_over(split)
+        self._moves.end()
         if record.outcome is Outcome.REPLAYED:
             self._rollback.restore_model()
             self._rollback.restore_plugins()

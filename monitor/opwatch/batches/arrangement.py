@@ -28,7 +28,9 @@ _MAX_CALLS_WITH_VALUES = 8
 class Evidence:
     """What a pass keeps so that its samples can be named. Keeping it never waits for a GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_permuted: Callable[[], bool] = bool) -> None:
+        #: Whether the loop moves the rows after the model has got them.
+        self.is_permuted = is_permuted
         self.calls: list[CallInputs] = []
         self._fields: dict[str, Held] | None = None
         self._counts = Counter[bool]()
@@ -73,7 +75,7 @@ class Evidence:
                 made[id(tensor)] = copy(shrunk(tensor))
             return made[id(tensor)]
 
-        other = Evidence()
+        other = Evidence(self.is_permuted)
         other._fields = _mapped(self.fields(batch), once)
         other.calls = [replace(c, inputs=_mapped(c.inputs, once)) for c in self.calls if calls]
         return other
@@ -93,6 +95,7 @@ class Arrangement:
         self._calls = [replace(c, inputs=_mapped(c.inputs, on_host)) for c in evidence.calls]
         fields = _mapped(evidence.fields(batch), on_host)
         self._sequence_first = any(call.has_sequence_first_layer for call in self._calls)
+        self._is_permuted = evidence.is_permuted()
         self._has_batch = batch is not None and bool(fields or batch.size or batch.origin.draws)
         own = next((c for c in reversed(self._calls) if c.first.shape[0] == size), None)
         if own is not None and not self._has_batch:
@@ -109,7 +112,7 @@ class Arrangement:
     def reading_of(self, shape: tuple[int, ...]) -> tuple[Placement, Axes] | None:
         """Where a tensor of the training has the batch's rows, if all the evidence agrees."""
         size = self._rows.size
-        if not size or self._is_in_doubt or self._casts_doubt(shape):
+        if not size or self._is_permuted or self._is_in_doubt or self._casts_doubt(shape):
             return None
         readings = self._readings(shape, True, ())
         if not readings and len(shape) == 1 and self._comes_in_rounds(shape[0]):
@@ -137,6 +140,8 @@ class Arrangement:
                 return None
             tokens = None if given.tokens is None else 1 - given.axis
             readings = [(given, Axes(Fit.ROWS, shape, given.axis, tokens))]
+        elif self._is_permuted and field is None:
+            return [None] * len(elements)
         elif not (readings := self._readings(shape, trains, related)):
             return None
         found = [[self._sample(*reading, each) for reading in readings] for each in elements]
@@ -174,11 +179,14 @@ class Arrangement:
         """Of the inputs of each call, with whether it builds a graph."""
         rows, size = self._rows, self._rows.size
         found: list[tuple[bool, Placement]] = []
-        for call in self._calls:
-            shown = shown_by_values(rows, call, self._sequence_first) or [
-                self._assumed(call, found)
-            ]
-            found += [(call.builds_graph, each) for each in shown]
+        by_values = [shown_by_values(rows, call, self._sequence_first) for call in self._calls]
+        pairs = list(zip(self._calls, by_values, strict=True))
+        is_given_as_it_is = any(shown and call.builds_graph for call, shown in pairs)
+        for call, shown in pairs:
+            if not shown and is_given_as_it_is and call.first.values is not None:
+                # Other data beside the batch's, such as noise or a replay buffer's.
+                shown = [Placement.of(call.first, 0, [None] * call.first.shape[0])]
+            found += [(call.builds_graph, each) for each in shown or [self._assumed(call, found)]]
         if not self._calls or (rows.ragged and any(None not in each.rows for _, each in found)):
             found.append((True, Placement(0, range(size))))  # such as a value for each graph
         return found

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import gc
+import io
+import socket
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +26,7 @@ from opwatch.tensors.containers import children, dotted, is_list
 
 _TIMEOUT_S = 30
 _MAX_SEARCHED = 512  # samples, each of which is looked for in each row
+_HOPS, _MAX_ITEMS, _MAX_HELD = 4, 256, 10_000  # of the search for what a fork would share
 _VALUES_A_ROW = 4096  # of an image, say
 
 Leaves = Mapping[str, Tensor]
@@ -61,7 +66,9 @@ def _probe_in_worker(draw: Draw, fields: Leaves) -> Collation | None:
     A data set that has no workers is not read there: it might share the position of an open file.
     """
     setup = draw.loader
-    if draw.samples is None and not setup.has_workers:
+    if draw.samples is None and (not setup.has_workers or _reaches_outside(setup.dataset)):
+        return None
+    if _reaches_outside(setup.collate):
         return None
     source, keys = setup.dataset, draw.indices
     if draw.samples is not None:
@@ -80,6 +87,29 @@ def _probe_in_worker(draw: Draw, fields: Leaves) -> Collation | None:
         )
         return found  # type: ignore[no-any-return]
     return None
+
+
+def _reaches_outside(user: object) -> bool:
+    """Whether it holds something that another process would change for this one too."""
+    level = [user]
+    for _ in range(_HOPS):
+        level = list(islice((part for each in level for part in _held_by(each)), _MAX_HELD))
+        if any(map(_is_shared, level)):
+            return True
+    return False
+
+
+def _held_by(holder: object) -> list[Any]:
+    if isinstance(holder, FunctionType):  # and not its module's globals
+        return list(holder.__closure__ or ())
+    is_long = type(holder) in (list, tuple, dict, set) and len(holder) > _MAX_ITEMS  # type: ignore[arg-type]
+    return [] if is_long or isinstance(holder, type | ModuleType) else gc.get_referents(holder)
+
+
+def _is_shared(held: object) -> bool:
+    kind = type(held)
+    is_handle = issubclass(kind, io.IOBase | socket.socket)
+    return is_handle or str(kind.__module__).startswith("multiprocessing.")
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -74,14 +75,16 @@ class FetchedBatch:
 
     def keep(self, clone: bool) -> None:
         """Hold what handing it over again needs. The loop may pop its keys or overwrite tensors."""
-        self._random, self._cloned = RandomState.now(), clone
+        self._cloned = clone
 
         def hold(key: str, tensor: Tensor) -> Tensor:
             self._versions.append((tensor, _torch.version(tensor)))
             return tensor.detach().clone() if clone and not tensor.requires_grad else tensor
 
-        with _torch.outside_inference():
+        # A container of the user's may refuse to be rebuilt, and its batch is then not repeated.
+        with _torch.outside_inference(), suppress(Exception):
             self._kept = map_tensors(self.batch.data, hold, copy=True)
+            self._random = RandomState.now()
 
     def release(self) -> None:
         """Keep only what says which samples the batch had."""

@@ -120,20 +120,21 @@ class Calls:
         is_compiling, swap_compiler = torch.compiler.is_compiling, _torch.swap_compiler
         is_dynamo = torch.compiler.is_dynamo_compiling
 
+        # PyTorch's profiler takes this frame for the original's, and crashes unless it has `self`.
         @_torch.not_compiled_itself
-        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo():
-                probe = module.__dict__.get(PROBE)
+                probe = self.__dict__.get(PROBE)
                 if probe is not None and _torch.is_traced_to_run():
-                    return probe.trace(original, module, args, kwargs)
+                    return probe.trace(original, self, args, kwargs)
             if is_compiling() or thread.passing:
-                return original(module, *args, **kwargs)
+                return original(self, *args, **kwargs)
             # After a graph break, Dynamo would compile our own work along with the module's.
             if (compiler := swap_compiler(None)) is None:
-                return run(original, module, args, kwargs)
+                return run(original, self, args, kwargs)
             try:
                 invoke = partial(_torch.call_with_compiler, compiler, original)
-                return run(invoke, module, args, kwargs)
+                return run(invoke, self, args, kwargs)
             finally:
                 swap_compiler(compiler)
 

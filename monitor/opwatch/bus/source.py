@@ -54,6 +54,14 @@ def _kind_of(filename: str) -> int:
     return kind
 
 
+def is_users_class(kind: type) -> bool:
+    """Whether it is from neither Python nor an installed package."""
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if filename is None:
+        return kind.__module__ == "__main__"  # as in a notebook
+    return (_kinds[filename] if filename in _kinds else _kind_of(filename)) == _USER
+
+
 def find_site(frame: FrameType | None, enclosing: Site | None) -> Site:
     """Walk outwards to the user's code, or to the module call whose site is `enclosing`."""
     library = None

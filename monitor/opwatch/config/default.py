@@ -6,7 +6,7 @@ from typing import Any
 DEFAULT: dict[str, Any] = {
     "decide": "late",
     "plugins": {
-        "nan_check": {"mode": "replay", "on_error": "disable"},
+        "nan_check": {"mode": "replay", "only_ruin": True, "on_error": "disable"},
         "spike_check": {"action": "warn", "on_error": "disable"},
         "loop_check": {"on_error": "disable"},
     },

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -28,6 +29,7 @@ class Batches:
 
     def __init__(self, feed: Feed, source: Iterable[Any], training: bool | None) -> None:
         self._feed, self._source, self._training = feed, source, training
+        self._turn = threading.RLock()  # Threads may share it, and a generator serves one.
         self._start()
 
     def __iter__(self) -> Iterator[Any]:
@@ -36,7 +38,9 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        if type(item := next(self._running)) is _Failure:
+        with self._turn:
+            item = next(self._running)
+        if type(item) is _Failure:
             raise item.errors.pop()
         return item
 

@@ -8,6 +8,7 @@ from functools import partial
 from types import CellType
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from opwatch import _torch, patching
@@ -63,6 +64,8 @@ class Updates:
         @_torch.not_compiled_itself
         def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             closure = args[0] if args else kwargs.get("closure")
+            if isinstance(closure, nn.Module):  # as in FedProx, whose step takes the server's model
+                closure = None
             if (control := self._open(optimizer, callable(closure))) is None:
                 return original(optimizer, *args, **kwargs)
             try:

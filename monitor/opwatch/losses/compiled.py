@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from opwatch import _torch
-from opwatch.losses.terms import KEPT_WHOLE, Term, Weighted
+from opwatch.losses.terms import CLASS_WEIGHTS, KEPT_WHOLE, Term, Weighted
 
 _KEY = "opwatch_terms"
 _CATEGORICAL = {
@@ -62,11 +63,16 @@ class _Planned(NamedTuple):
     op: str
     elements: Node
     counted: Node | None
+    heaviest: Node | None
     origin: tuple[int, ...] | None
     is_mean: bool
     is_categorical: bool
     factor: float
     is_divided: bool
+
+    @property
+    def nodes(self) -> tuple[Node | None, ...]:
+        return self.elements, self.counted, self.heaviest
 
 
 def terms_at(node: Any, slot: int) -> list[Weighted] | None:
@@ -82,17 +88,21 @@ def with_terms(module: GraphModule, compile_graph: Callable[[], Any]) -> Any:
     if not planned:
         return run
     # The nodes would keep the whole graph alive.
-    plans = [(p._replace(elements=None, counted=None), p.counted is not None) for p in planned]
+    plans = [
+        (p._replace(elements=None, counted=None, heaviest=None), [n is not None for n in p.nodes])
+        for p in planned
+    ]
 
     def run_with_terms(*args: Any, **kwargs: Any) -> Any:
         outputs = run(*args, **kwargs)
         extra = iter(outputs[count:])
-        for plan, is_counted in plans:
-            elements, counted = next(extra), next(extra) if is_counted else None
+        for plan, are_given in plans:
+            elements, counted, heaviest = (next(extra) if each else None for each in are_given)
             loss = outputs[plan.output]
             if loss.grad_fn is not None:
                 term = Term.of(plan.op, elements, counted, plan.is_mean, plan.is_categorical)
-                weighted = Weighted(term.unflattened(plan.origin), plan.factor, plan.is_divided)
+                term = replace(term, heaviest=heaviest).unflattened(plan.origin)
+                weighted = Weighted(term, plan.factor, plan.is_divided)
                 loss.grad_fn.metadata.setdefault((_KEY, loss.output_nr), []).append(weighted)
         return outputs[:count]
 
@@ -113,7 +123,7 @@ def _add_outputs(module: GraphModule) -> tuple[int, list[_Planned]]:
             graph.erase_node(node)
         return 0, []
     if planned:
-        extra = [n for each in planned for n in (each.elements, each.counted) if n is not None]
+        extra = [n for each in planned for n in each.nodes if n is not None]
         output.args = (type(given)([*given, *extra]),)
         module.recompile()
     return len(given), planned
@@ -171,7 +181,7 @@ def _reductions(
 
 
 def _plan(node: Node, output: int, factor: float, is_scaled: bool) -> list[_Planned]:
-    graph, name, counted = node.graph, _name(node), None
+    graph, name, counted, heaviest = node.graph, _name(node), None, None
     function: Any = node.target
     with graph.inserting_before(node.next):
         if function in _LOSSES:
@@ -184,6 +194,9 @@ def _plan(node: Node, output: int, factor: float, is_scaled: bool) -> list[_Plan
             elements = graph.call_function(function, (), given | {"reduction": "none"})
             if "ignore_index" in given and target is not None and not target.is_floating_point():
                 counted = graph.call_function(torch.ne, (given["target"], given["ignore_index"]))
+            if weights := next(filter(None, map(given.get, CLASS_WEIGHTS)), None):
+                detached = graph.call_function(torch.detach, (weights,))
+                heaviest = graph.call_function(torch.max, (detached,))
             source = next(iter(given.values()))
         else:
             source = elements = node.args[0]  # type: ignore[assignment]
@@ -193,7 +206,7 @@ def _plan(node: Node, output: int, factor: float, is_scaled: bool) -> list[_Plan
         elements = _compact(elements, None if function in _BY_ROW else _example(source))
     origin = _origin(source)
     flags = is_mean, function in _CATEGORICAL
-    return [_Planned(output, name, elements, counted, origin, *flags, factor, is_scaled)]
+    return [_Planned(output, name, elements, counted, heaviest, origin, *flags, factor, is_scaled)]
 
 
 def _compact(elements: Node, like: Tensor | None) -> Node:

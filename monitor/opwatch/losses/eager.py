@@ -16,7 +16,7 @@ from torch import Tensor
 from opwatch import _torch
 from opwatch.bus.listener import OpListener
 from opwatch.losses import compiled
-from opwatch.losses.terms import Term, Weighted
+from opwatch.losses.terms import CLASS_WEIGHTS, Term, Weighted
 
 _CATEGORICAL = (
     "nll_loss_forward",
@@ -152,7 +152,8 @@ class Reductions:
                 origin = shape
         self._used.add(term.shape)
         if tokens is not None:
-            term, tokens = replace(term, is_categorical=True), tokens.unflattened(origin)
+            term = replace(term, is_categorical=True, heaviest=tokens.heaviest)
+            tokens = tokens.unflattened(origin)
         return Weighted(term.unflattened(origin), tokens=tokens)
 
 
@@ -177,4 +178,7 @@ def _term_of(name: str, given: dict[str, Any], result: Any) -> Term:
     counted = given["target"] != given["ignore_index"] if "ignore_index" in given else None
     if name == "nll_loss2d_forward" and counted is not None:  # PyTorch adds this axis to sequences
         elements, counted = elements.squeeze(1), counted.squeeze(1)
-    return Term.of(name, elements, counted, given["reduction"] == _MEAN, name in _CATEGORICAL)
+    term = Term.of(name, elements, counted, given["reduction"] == _MEAN, name in _CATEGORICAL)
+    weights = next((given[key] for key in CLASS_WEIGHTS if given.get(key) is not None), None)
+    has_weights = weights is not None and weights.numel()
+    return replace(term, heaviest=weights.detach().max()) if has_weights else term  # type: ignore[union-attr]

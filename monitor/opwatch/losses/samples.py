@@ -34,7 +34,7 @@ class SampleLosses:
     """Arrays and lists with an entry for each sample, or for each document if they are packed."""
 
     def __init__(
-        self, owners: Owners, loss: NDArray[Any], main: _Sums, tokens: _Sums | None
+        self, owners: Owners, loss: NDArray[Any], main: _Sums, tokens: _Sums | None, mix: float
     ) -> None:
         self._owners, self._tokens = owners, tokens
         count = (tokens or main).counted
@@ -50,6 +50,11 @@ class SampleLosses:
         self.spans = [names.spans[at] for at in self._kept]
         #: It comes from a classifier's loss function, such as cross-entropy.
         self.is_categorical = main.weighted.term.is_categorical
+        heaviest = main.weighted.term.heaviest
+        #: The largest weight that its loss function gives to a class, and at least 1.
+        self.class_weight = 1.0 if heaviest is None else max(float(heaviest), 1.0)
+        #: The factors of the loss's other terms, summed and relative to that of its main term.
+        self.mix = mix
 
     def by_row(self) -> torch.Tensor:
         """A value for each row of the batch. That of a row in which nothing counts is 0."""
@@ -110,7 +115,8 @@ def sample_losses(
     if tokens is None and main.weighted.tokens is not None:
         inner = _sums(Weighted(main.weighted.tokens), owners, None)
         tokens = inner if inner is not None and inner.owned.fit is Fit.ROWS_AND_TOKENS else None
-    losses = SampleLosses(owners, loss, main, tokens)
+    others = sum(abs(each.factor) for each in terms if each is not main.weighted)
+    losses = SampleLosses(owners, loss, main, tokens, others / (abs(main.weighted.factor) or 1))
     return losses if len(losses.loss) else None
 
 
@@ -162,8 +168,8 @@ def _counts(
 
 def on_host(weighted: Weighted, copy: Any) -> Weighted:
     def moved(term: Term) -> Term:
-        counted = None if term.counted is None else copy(term.counted)
-        return replace(term, values=copy(term.values), counted=counted)
+        parts = {name: getattr(term, name) for name in ("values", "counted", "heaviest")}
+        return replace(term, **{name: copy(t) for name, t in parts.items() if t is not None})
 
     tokens = None if weighted.tokens is None else moved(weighted.tokens)
     return replace(weighted, term=moved(weighted.term), tokens=tokens)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+CLASS_WEIGHTS = "pos_weight", "weight"  # arguments of loss functions
 KEPT_WHOLE = 1 << 20  # elements of a matrix, which may be one for each token
 
 
@@ -25,6 +26,8 @@ class Term:
     is_mean: bool
     #: Of a classifier, whose hard examples have far higher losses than the rest.
     is_categorical: bool = False
+    #: The largest of the weights that the loss function gives to classes, if it has any.
+    heaviest: Tensor | None = None
 
     @classmethod
     def of(
@@ -56,7 +59,7 @@ class Term:
             return self
         counted = None if self.counted is None else self.counted.reshape(shape)
         made = Term.of(self.op, self.values.reshape(shape), counted, self.is_mean)
-        return replace(made, is_categorical=self.is_categorical)
+        return replace(made, is_categorical=self.is_categorical, heaviest=self.heaviest)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opwatch import _torch
+from opwatch.bus.source import is_users_class
 from opwatch.discovery.models import Models
 from opwatch.tensors.rng import RandomState
 
@@ -24,10 +25,21 @@ def set_gradients_aside(undo: ExitStack, parameters: Iterable[Tensor]) -> None:
 
 def keep_attributes(undo: ExitStack, models: Models, parameters: Iterable[Tensor]) -> None:
     """Hooks and models note things on modules and parameters, as Opacus does each gradient."""
+    helpers: dict[int, object] = {}  # such as a schedule that `forward` advances
     for module in models.modules():
         _keep(undo, module, _torch.own_attributes)
+        held = _torch.own_attributes(module).values()
+        helpers |= {id(each): each for each in held if _is_helper(each)}
+    for helper in helpers.values():
+        _keep(undo, helper, vars)
     for parameter in parameters:
         _keep(undo, parameter, vars)
+
+
+def _is_helper(value: object) -> bool:
+    kind = type(value)
+    is_plain = not issubclass(kind, nn.Module | Tensor | type) and kind.__dictoffset__ != 0
+    return is_plain and is_users_class(kind)
 
 
 def _keep(undo: ExitStack, owner: Any, attributes: Callable[[Any], dict[str, Any]]) -> None:

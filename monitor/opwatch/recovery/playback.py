@@ -122,7 +122,7 @@ class Playback:
         with self._bus.suspended():
             found = [self._tensor(source) for source in entry.sources]
         tensors = [tensor for tensor in found if tensor is not None]
-        if len(tensors) < len(found):
+        if len(tensors) < len(found) or not entry.has_arguments:
             return None
         self.was_cut |= entry.grad_enabled and any(source.is_cut for source in entry.sources)
         return tensors

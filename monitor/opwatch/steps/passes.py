@@ -13,6 +13,7 @@ from opwatch.batches.arrangement import Arrangement, Evidence
 from opwatch.batches.batch import Batch
 from opwatch.batches.samples import Sample
 from opwatch.bus.calls import Arguments
+from opwatch.bus.moves import RowMoves
 from opwatch.gpu.readout import Readout
 from opwatch.losses.measuring import Measurement, Measurer
 from opwatch.losses.samples import SampleLosses
@@ -88,8 +89,9 @@ class Pass:
     @property
     def can_rerun(self) -> bool:
         """Whether the inputs of all its model calls were kept, or can be computed again."""
-        sources = (source for call in self.recording.calls for source in call.sources)
-        return not (self.recording.released or any(source.is_cut for source in sources))
+        calls = self.recording.calls
+        is_cut = any(source.is_cut for call in calls for source in call.sources)
+        return not (self.recording.released or is_cut) and all(c.has_arguments for c in calls)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -158,13 +160,17 @@ class Pass:
     # The runtime's side
 
     def work_on(
-        self, batch: Batch | None, arguments: Arguments | None, module: nn.Module | None = None
+        self,
+        batch: Batch | None,
+        arguments: Arguments | None,
+        moves: RowMoves,
+        module: nn.Module | None = None,
     ) -> None:
         """`module` is called for `batch`, or without `arguments` a backward is."""
         if is_first := not self.call_count or self.batch is not batch:
             size = None if batch is None else batch.size
             self.batch, self.size = batch, size if arguments else size or self.size
-            self._evidence, self._has_trained = Evidence(), False
+            self._evidence, self._has_trained = Evidence(moves.permutes), False
         self._arrangement = None
         if arguments is None:
             return

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -64,12 +65,22 @@ class Entry:
             self.sources.append(source_of(tensor))
             return _HOLE
 
-        self._template = map_tensors(arguments, note, copy=True)
+        self._template: Any = None
+        with suppress(Exception):  # A container of the user's may refuse to be rebuilt.
+            self._template = map_tensors(arguments, note, copy=True)
+
+    @property
+    def has_arguments(self) -> bool:
+        return self._template is not None
 
     def filled(self, tensors: Sequence[Tensor]) -> Arguments:
         """Its arguments, with a tensor for each of `sources`."""
         remaining = iter(tensors)
-        arguments: Arguments = map_tensors(self._template, lambda *_: next(remaining), copy=True)
+
+        def fill(key: str, tensor: Tensor) -> Tensor:
+            return next(remaining) if tensor is _HOLE else tensor
+
+        arguments: Arguments = map_tensors(self._template, fill, copy=True)
         return arguments
 
 

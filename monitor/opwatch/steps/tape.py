@@ -308,12 +308,18 @@ class Tape(TorchFunctionMode):
         if _torch.transforms_are_active():
             return func(*args, **kwargs)
 
-        given = [tensor for _, tensor in tensors_in((args, kwargs))]
-        versions = list(map(_torch.version, given))
-        entry = self._entry(func, args, kwargs)
-        if _draws(name):
-            own = [each for each in (*args, *kwargs.values()) if type(each) is torch.Generator]
-            entry.random_before = RandomState.now(own)
+        try:
+            given = [tensor for _, tensor in tensors_in((args, kwargs))]
+            versions = list(map(_torch.version, given))
+            entry = self._entry(func, args, kwargs)
+            if _draws(name):
+                own = [each for each in (*args, *kwargs.values()) if type(each) is torch.Generator]
+                entry.random_before = RandomState.now(own)
+        except Exception:  # Some tensors answer no questions, as a lazy module's weights do.
+            entry = None
+        if entry is None:
+            self._give_up()
+            return func(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception:

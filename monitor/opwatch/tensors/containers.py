@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import defaultdict, deque
+from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +53,13 @@ def children(node: Any) -> dict[Any, Any] | None:
         return node.copy()
     if type(node) is tuple or type(node) is list:
         return dict(enumerate(node))
+    try:
+        return _children_by_protocol(node)
+    except Exception:  # The user's own code runs here, such as a config that resolves its values.
+        return None
+
+
+def _children_by_protocol(node: Any) -> dict[Any, Any] | None:
     if is_array(node) or isinstance(node, str):
         return None
     if isinstance(node, Mapping):
@@ -87,8 +94,12 @@ def _keyed_places(node: Any) -> list[tuple[Any, dict[Any, Any]]]:
 
 def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     """A container like `node` that holds `items`."""
+    if type(node) is dict:
+        return dict(items)
+    if type(node) is tuple or type(node) is list:
+        return type(node)(items.values())
     if isinstance(node, Mapping):
-        if not isinstance(node, dict):
+        if not isinstance(node, dict | UserDict):
             return type(node)(items)  # type: ignore[call-arg]
         if isinstance(node, defaultdict):
             return type(node)(node.default_factory, items)
@@ -101,7 +112,11 @@ def rebuild(node: Any, items: dict[Any, Any]) -> Any:
         return clone
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return tuple.__new__(type(node), items.values())
-    if isinstance(node, list | tuple | deque):
+    if isinstance(node, list | UserList):
+        listed = copy.copy(node)
+        listed[:] = items.values()
+        return listed
+    if isinstance(node, tuple | deque):
         return type(node)(items.values())
     if is_list(node):
         return like(node, list(items.values()))

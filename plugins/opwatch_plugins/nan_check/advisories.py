@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -44,6 +45,15 @@ class Advisories:
         damage = self._check.inspect(dropped) if dropped and step.skipped else []
         self._warn_of(damage, step.passes, traced, "the loop dropped the gradients itself")
         return bool(damage)
+
+    def unharmed_by_loss(self, step: Step, passes: Sequence[Pass], traced: bool) -> None:
+        """For an update without an alarm. The values of its losses have reached the host."""
+        bad = [each for each in passes if not math.isfinite(each.loss_value() or 0)]
+        if not (guarded := list(losses(bad))):
+            return
+        self.troubled.add(step.index)
+        damage = self._check.inspect(guarded)
+        self._warn_of(damage, bad, traced, "the gradients are finite, so training goes on")
 
     def warn(self, verdict: Verdict | None, note: str) -> None:
         if verdict is not None and verdict.finding is not None:

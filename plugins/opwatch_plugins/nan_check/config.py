@@ -19,6 +19,11 @@ class NanCheckConfig(BaseModel):
         "every_op", description="`replay` checks each step once, and runs a bad one again."
     )
     action: Literal["raise", "warn", "skip"] = Field("raise", description="What a finding does.")
+    only_ruin: bool = Field(
+        False,
+        description="Only warn of a bad loss whose gradients are finite, and of an update that a "
+        "loss scaler withholds itself, up to `max_skips` in a row.",
+    )
     strict: bool = Field(False, description="Report any non-finite output, harmless ones too.")
     max_skips: int = Field(10, ge=1, description="After this many skips in a row, raise.")
     ops: list[str] = Field(["*"], min_length=1, description="Globs of the ops to check.")

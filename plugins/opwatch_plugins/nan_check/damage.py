@@ -41,13 +41,13 @@ class Damage(NamedTuple):
 class DamageCheck:
     """Healthy steps only raise alarms on the device. `inspect` then says what is wrong."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, watches_losses: bool) -> None:
         self.before_update, self.after_update = Alarm(), Alarm()
         #: The names of parameters and buffers that were ruined with a warning.
         self.given_up: set[str | None] = set()
         #: Since the last alarm, some damage has turned out to be deliberate, or reported already.
         self.explained = False
-        self._context = context
+        self._context, self._watches_losses = context, watches_losses
         self._scanner = Scanner(context.slots)
         self._tolerated: dict[str, int] = {}  # by label, the kinds that it may hold
         self._any_tolerated = False
@@ -86,7 +86,7 @@ class DamageCheck:
         `passes` are those since the step's last check. Without any, no buffer has changed.
         """
         scanner, alarm = self._scanner, self.before_update
-        if tensors := [each.tensor for each in losses(passes)]:
+        if self._watches_losses and (tensors := [each.tensor for each in losses(passes)]):
             scanner.watch(tensors, [0] * len(tensors), alarm)
         tensors = [g for p in self._weights(others) if (g := p.grad) is not None] if others else []
         allowed = [0] * len(tensors)

@@ -87,18 +87,21 @@ class Judge:
             self.conclude(step, verdict.noting(note) if lasting else HARMLESS, damage)
             return
         if all(scaled):
-            if obstacle is not None:
-                return  # an overflow with no cure shows once the scale has fallen far enough
+            # An overflow with no cure also shows without a rerun, once the scale has fallen far
+            # enough. A rerun of this healthy step would repeat what the model's code does aside.
+            if obstacle is not None or self._config.only_ruin:
+                return
             probe, _ = self._rerun(step, optimizers, zero_gradient=True)
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
+        action = "warn" if self._is_spared(step, damage) else self._config.action
         if obstacle is not None and self._is_already_reported(step):
             self.conclude(step, HARMLESS, damage)
-        elif self._config.action == "warn" and not is_notable(self.warnings_in_a_row + 1):
+        elif action == "warn" and not is_notable(self.warnings_in_a_row + 1):
             self._reporter.count_again()
             self._go_on(damage, lasting=False)
-        elif self._config.action == "raise" and all(can_replay):
+        elif action == "raise" and all(can_replay):
             self.replay = Replay(step.index, verdict, checks, step.why_inexact)
             self._ledger.restart(keep_calls=True)
             step.replay(self.give_up_replay)
@@ -157,6 +160,8 @@ class Judge:
                 self.let_through |= standing == Standing.HARMLESS and not lasting
             return
         action, note = self._action(step, standing, lasting)
+        if not lasting and step is not None and self._is_spared(step, damage):
+            action, note = "warn", "the loss scaler withholds the update, so training goes on"
         self.reported_step = self._context.step
         finding = None
         if rank == self._context.rank:
@@ -242,6 +247,15 @@ class Judge:
 
     def _is_already_reported(self, step: Step | None) -> bool:
         return any(_share(step, self._check.holds_reported_ruin()))
+
+    def _is_spared(self, step: Step, damage: Sequence[Damage]) -> bool:
+        """Whether `only_ruin` leaves this step to the loop's loss scaler."""
+        config = self._config
+        if not config.only_ruin or config.action != "raise" or step.loss_scale is None:
+            return False
+        passes = all(each.to.role in ("loss", "param_grad") for each in damage)
+        has_patience = self.warnings_in_a_row < config.max_skips
+        return all(_share(step, passes and has_patience and step.overflowed))
 
     def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
         action = self._config.action

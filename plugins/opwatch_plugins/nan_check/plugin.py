@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from opwatch import ConfigError, hookimpl
-from opwatch.plugin import Context, GradientNorms, Step
+from opwatch.plugin import Context, GradientNorms, Pass, Step
 from opwatch_plugins.nan_check.advisories import Advisories
 from opwatch_plugins.nan_check.config import NanCheckConfig
 from opwatch_plugins.nan_check.crashes import Crashes
@@ -36,7 +37,7 @@ class NanCheck:
         self._config, self._context = config, context
         max_bytes = int(config.bundle_mb * 2**20)
         scope = self._scope = Scope(config)
-        check = self._check = DamageCheck(context)
+        check = self._check = DamageCheck(context, watches_losses=not config.only_ruin)
         ledger = self._ledger = Ledger(context, config.strict, max_bytes)
         any_output = check.before_update if config.strict else None
         tags = self._tags = Tags(context, ledger, any_output)
@@ -90,13 +91,13 @@ class NanCheck:
             self._updating.append(step.optimizer)
             if step.optimizer not in self._hooks:
                 self._hook_optimizers()
-        check.watch_step(step.passes[self._passes :], optimizers[1:], first=self._checks == 1)
-        self._passes = len(step.passes)
+        passes, self._passes = step.passes[self._passes :], len(step.passes)
+        check.watch_step(passes, optimizers[1:], first=self._checks == 1)
         if step.optimizer is None:  # the loop updates by hand, at a time of its own
             check.watch_update([], thorough=False)
         ledger.settle(wait=False)
         norms = step.gradient_norms()
-        decide = partial(self._decide, step, optimizers, norms, self._updated_in)
+        decide = partial(self._decide, step, passes, optimizers, norms, self._updated_in)
         step.check(check.flag(norms), decide, withholds=self._always_withholds(step))
 
     @hookimpl
@@ -196,6 +197,7 @@ class NanCheck:
     def _decide(
         self,
         step: Step,
+        passes: Sequence[Pass],
         optimizers: list[Optimizer],
         norms: GradientNorms,
         updated_in: int | None,
@@ -207,6 +209,8 @@ class NanCheck:
             if self._ledger.careful and traced:
                 self._ledger.settle(wait=True)  # the scans came before the flag, so they are in
                 self._ledger.careful = False
+            if self._config.only_ruin and not step.captured:
+                self._advisories.unharmed_by_loss(step, passes, traced)
             return
         updated_in = updated_in if check.after_update.is_raised() else None
         self._alarmed |= not step.decided_late

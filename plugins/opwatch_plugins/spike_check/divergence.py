@@ -24,6 +24,8 @@ class Block(NamedTuple):
     lr: float | None
     update: float | None
     grad_norm: float | None
+    #: How much the loss's other terms weigh beside its main one.
+    mix: float | None = None
 
 
 class Climb(NamedTuple):
@@ -32,7 +34,7 @@ class Climb(NamedTuple):
     level: float
     #: For each signal that has risen and stayed up: its step, and its value before and now.
     moved: dict[str, tuple[int, float, float]]
-    #: It rose at once and has been falling since, as on harder data.
+    #: It rose at once and has been falling since, as on harder data, or its terms were reweighted.
     is_new_stage: bool
 
 
@@ -132,7 +134,10 @@ class Divergence:
         turn = max((n for n in range(at, len(blocks) - 1) if blocks[n].loss <= near), default=at)
         after = [each.loss for each in blocks[turn + 1 :]]
         peak = max(after[:3])
-        is_new_stage = level <= peak < start and after[-1] <= peak
+        mixes = self._best.mix or 0, blocks[-1].mix or 0
+        is_new_stage = (level <= peak < start and after[-1] <= peak) or max(mixes) > 1.5 * min(
+            mixes
+        )
         since = blocks[max(min(at, turn - 10), 0) :]
         moved = {name: found for name in SIGNALS if (found := _onset(since, name)) is not None}
         ordered = dict(sorted(moved.items(), key=lambda item: item[1][0]))

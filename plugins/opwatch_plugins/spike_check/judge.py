@@ -19,6 +19,7 @@ from opwatch_plugins.spike_check.suspects import Suspect
 from opwatch_plugins.spike_check.track import Assessment, Track
 
 _MOST_HELD, _FEWEST_JUDGED = 64, 32
+_TAKING_TURNS = 100  # steps; an optimizer that has rested for longer was of an earlier stage
 _OTHERS_LAG = 6  # steps by which other ranks may be behind with reading theirs
 _MOVED = "its update had been applied"
 _LATE = f"{_MOVED}, as decide: late allows. For the proof, set decide: now"
@@ -180,13 +181,16 @@ class Judge:
                     excess, evidence = float(scores.excess[place]), evidence_of(found)
                     self._held.append(_Held(signals.step, track, scores, excess, suspect, evidence))
         track.add(found, spikes, applied)
-        track.is_adversarial = sum(bool(each.loss.first) for each in self.tracks.values()) > 1
+        recent = signals.step - _TAKING_TURNS
+        others = (each for each in self.tracks.values() if each is not track)
+        track.is_adversarial = any(each.had_loss_at >= recent for each in others)
         if self._held:
             self._release(is_last=False)
         if signals.loss is None or not track.loss.first or self._context.rank:
             return
         norm = signals.grad_norm if signals.is_finite else None
-        reading = Block(signals.step, signals.loss, signals.rate, signals.update_rms, norm)
+        mix = next((losses.mix for _, losses in signals.samples), None)
+        reading = Block(signals.step, signals.loss, signals.rate, signals.update_rms, norm, mix)
         start, is_signed = median(track.loss.first), track.loss.is_signed
         climb = track.divergence.see(reading, start, is_signed, track.is_adversarial)
         if climb is not None:

@@ -33,6 +33,8 @@ class Scores(NamedTuple):
     is_signed: bool
     #: That of the logarithms in this step alone, if it has enough samples.
     spread: float
+    #: The most by which the loss function multiplies a rare class's loss.
+    class_weight: float
 
 
 class Outliers:
@@ -56,7 +58,9 @@ class Outliers:
     def center(self) -> float | None:
         return _median(np.concatenate(self._pool)) if self._pool else None
 
-    def score(self, losses: Floats, counts: NDArray[Any], is_categorical: bool) -> Scores | None:
+    def score(
+        self, losses: Floats, counts: NDArray[Any], is_categorical: bool, class_weight: float = 1
+    ) -> Scores | None:
         """None while there are too few samples for a median."""
         pool = losses if len(losses) >= _POOL // 2 else np.concatenate([*self._pool, losses])
         usual = _median(counts)
@@ -76,11 +80,12 @@ class Outliers:
         logs = np.log1p(np.maximum(excess / center, -0.999)) if center > 0 else 0 * excess
         # This step's own spread is taken from its lower three quarters, as the rest may be bad.
         spread = 1.47 * _quantile(np.sort(logs), 0.75) if len(logs) >= _POOL // 3 else 0.0
-        return Scores(losses, center, excess, logs, is_categorical, is_signed, spread)
+        return Scores(losses, center, excess, logs, is_categorical, is_signed, spread, class_weight)
 
     def is_heavy(self, scores: Scores) -> bool:
         """Whether one healthy sample can outweigh its batch."""
-        return self._spread > 1 or self._tail > 5 or self._has_no_ratios(scores)
+        is_wide = self._spread > 1 or self._tail > 5
+        return is_wide or scores.class_weight > 5 or self._has_no_ratios(scores)
 
     def limit(self, scores: Scores, caution: bool = True) -> float:
         """The highest excess that is not far out. `caution` allows for how little has been seen."""
@@ -90,7 +95,7 @@ class Outliers:
             if self._start is None or not self._peak:
                 return math.inf
             # Twenty nats are the odds of one in half a billion.
-            least = 20 if scores.is_categorical else 1
+            least = (20 if scores.is_categorical else 1) * scores.class_weight
             times = 5 if scores.is_categorical else _BEYOND_ALL / (1 if self._spread > 2 else 2)
             return early * doubt * max(times * self._peak, 10 * abs(self._start), least)
         spread, tail = max(self._spread, scores.spread), self._tail
@@ -103,7 +108,7 @@ class Outliers:
         limit = scores.center * math.expm1(min(doubt * max(spread, tail), 50))
         if self.seen >= SETTLED:  # A wide tail may well be bounded.
             limit = min(limit, _BEYOND_ALL * self._highest)
-        return early * max(limit, self._least(scores))
+        return early * max(limit, self._least(scores) * scores.class_weight)
 
     def _least(self, scores: Scores) -> float:
         """While a model learns fast, the spread of earlier steps says too little about this one."""

@@ -40,7 +40,8 @@ class SpikeCheck:
         self._judge, self._layers = Judge(config, context), Layers(context)
         self._store = Store(context, config.samples_mb * 2**20)
         self._pending = ReadoutQueue[tuple[Signals, Track, Assessment | None]](_MOST_PENDING)
-        self._names: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self._tracks = weakref.WeakKeyDictionary[Optimizer, Track]()
+        self._loaded: dict[str, Track] = {}  # until an optimizer claims them
         self._updated: list[Optimizer] = []  # in this step
         self._last_pass = -1
         self._batches = -1, 0  # a step, and how many of its passes are stored
@@ -133,6 +134,8 @@ class SpikeCheck:
         tracks = self._judge.tracks = {name: Track() for name in state["tracks"]}
         for name, track in tracks.items():
             track.load_state_dict(state["tracks"][name])
+        self._loaded = dict(tracks)
+        self._tracks.clear()
         self._judge.reporter.named = dict.fromkeys(state["named"])
         self._layers.load_state_dict(state["layers"])
 
@@ -176,13 +179,16 @@ class SpikeCheck:
         return [p for p in passes if not (p.dropped or (p.batch is not None and p.batch.borrowed))]
 
     def _track_of(self, optimizer: Optimizer | None) -> Track:
-        """An optimizer is known by its first parameter, so that it is found again on resuming."""
-        if optimizer is not None and optimizer not in self._names:
+        """A new optimizer, as for the next fold, starts afresh. A saved track goes by a name."""
+        tracks = self._judge.tracks
+        if optimizer is None:
+            return tracks.get("") or tracks.setdefault("", Track())
+        if (track := self._tracks.get(optimizer)) is None:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             named = self._context.named_parameters().items()
-            self._names[optimizer] = next((name for name, p in named if id(p) in own), "")
-        name, tracks = "" if optimizer is None else self._names[optimizer], self._judge.tracks
-        return tracks.get(name) or tracks.setdefault(name, Track())
+            name = next((name for name, p in named if id(p) in own), "")
+            track = self._tracks[optimizer] = tracks[name] = self._loaded.pop(name, None) or Track()
+        return track
 
 
 def _flag(found: Assessment, is_late: bool) -> Tensor | bool:

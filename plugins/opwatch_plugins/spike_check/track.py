@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,7 @@ from opwatch_plugins.spike_check.signals import Signals, UpdateSize
 _CALM = 5  # steps without a spike, which end the aftermath of one
 _AFTERSHOCKS = 25  # steps after a spike in which the gradient norm alone makes no new one
 _AFTERSHOCK_SIZE = 10  # times the limit, beyond the rise of all losses, for a sample among them
+_ROUTINE = 40  # steps; a third spike within them is of a kind of step that keeps coming
 _LAYERS_NAMED = 5
 _SWINGS = 4  # times as far as other signals
 
@@ -58,6 +61,7 @@ class Track:
         self.updates = 0
         #: Another optimizer has a loss of its own, as in a GAN.
         self.is_adversarial = False
+        self.had_loss_at = -math.inf
         self.last_rate: float | None = None
         self.last_update_rms: float | None = None
         self._sizes: dict[str, float] = {}  # of a usual step, in samples and in tokens
@@ -65,6 +69,10 @@ class Track:
         #: The step, the loss and the samples' center of the spike that began the latest trouble.
         self._spike: tuple[int, float, float | None] | None = None
         self._last_spike = -_AFTERSHOCKS
+        self._onsets = deque[int](maxlen=2)  # the steps at which the last spikes began
+        self._trained: set[int] = (
+            set()
+        )  # the ids of the weights that steps at the usual level train
 
     def limits(self, signals: Signals, tokens: int | None = None) -> Assessment:
         """It reads nothing from the GPU. A small batch, such as an epoch's last, is noisier."""
@@ -74,7 +82,10 @@ class Track:
         loss, norm = self.loss, self.norm
         # The gradient of a likelihood or of a policy's loss has bursts in a healthy run.
         norm_limit = norm.limit(noisier * (_SWINGS if loss.is_signed else 1))
-        return Assessment(signals, loss.usual, norm.usual, loss.limit(noisier), norm_limit)
+        limits = loss.limit(noisier), norm_limit
+        if self._trained and not self._trained.issuperset(_trained_by(signals)):
+            limits = math.inf, math.inf  # another task, with a head and a level of its own
+        return Assessment(signals, loss.usual, norm.usual, *limits)
 
     def assess(self, signals: Signals) -> Assessment:
         """It reads the results of the forward passes, and not yet the gradient norm."""
@@ -86,7 +97,8 @@ class Track:
         if not np.isfinite(losses).all():
             return found
         outliers = self.outliers
-        scores = found.scores = outliers.score(losses, counts, parts[0].is_categorical)
+        weight = max(each.class_weight for each in parts)
+        scores = found.scores = outliers.score(losses, counts, parts[0].is_categorical, weight)
         if scores is None:
             return found
         far = scores.excess > outliers.limit(scores)
@@ -114,11 +126,13 @@ class Track:
         return bool(rest < 0.5 and loss * rest < found.loss_limit / 2)
 
     def is_aftermath(self, found: Assessment, spikes: bool) -> bool:
-        """Whether a climb of the loss explains this step, or a spike whose update was applied."""
+        """Whether a climb of the loss explains this step, or spikes whose updates were applied."""
         step = found.signals.step
         if self.divergence.is_under_way(step):
             return True
-        if not found.far and self.divergence.is_climbing(found.usual_loss or -math.inf):
+        is_routine = len(self._onsets) == 2 and step - self._onsets[0] <= _ROUTINE
+        is_climbing = self.divergence.is_climbing(found.usual_loss or -math.inf)
+        if not found.far and (is_routine or is_climbing):
             return True
         since = step - self._last_spike
         if self._spike is None or not 0 <= since <= _AFTERSHOCKS:
@@ -139,8 +153,13 @@ class Track:
         if spikes and applied:
             if self._spike is None or not self.is_aftermath(found, spikes):
                 self._spike = signals.step, signals.loss or 0.0, self.outliers.center
+            if signals.step - self._last_spike > 2 and not found.far:
+                self._onsets.append(signals.step)
             self._last_spike = signals.step
+        if not self._trained or (signals.loss or 0) <= 1.3 * abs(found.usual_loss or math.inf):
+            self._trained.update(_trained_by(signals))
         if signals.loss is not None:
+            self.had_loss_at = signals.step
             self.loss.add(signals.loss, found.loss_spikes)
         if signals.grad_norm:  # It is zero where no sample has an advantage over another.
             self.norm.add(signals.grad_norm, found.norm_spikes)
@@ -189,6 +208,10 @@ class Track:
 
 def _worst_first(scores: Scores, chosen: NDArray[np.bool_]) -> list[int]:
     return sorted(np.flatnonzero(chosen).tolist(), key=lambda at: -scores.losses[at])
+
+
+def _trained_by(signals: Signals) -> Iterator[int]:
+    return map(id, () if signals.norms is None else signals.norms.parameters)
 
 
 def _layer_norms(signals: Signals) -> list[tuple[Any, float]]:
