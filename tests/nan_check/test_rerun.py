@@ -89,6 +89,24 @@ def with_a_penalty_on_the_weights(m, x):
     return m["head"](m["body"](x)).mean() + (m["head"].weight * spoil(x)).square().sum()
 
 
+class RootWithSetup(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.sqrt()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (2 * ctx.saved_tensors[0])
+
+
+def in_a_function_without_a_context(m, x):
+    return RootWithSetup.apply(m["head"](m["body"](x)).square() + x[:, 2:3] + 50).mean()
+
+
 def under_autocast(m, x):
     with torch.autocast(x.device.type, torch.float16):
         half = m["head"](m["body"](x)) * 0 + x[:, 2:3].half()
@@ -102,6 +120,7 @@ LOSSES = [
     in_the_losss_backward,
     through_a_view_in_place,
     in_a_custom_function,
+    in_a_function_without_a_context,
     in_a_reentrant_checkpoint,
     in_a_gradient_penalty,
     in_a_teachers_target,

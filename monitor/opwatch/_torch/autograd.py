@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,16 +86,39 @@ def autograd_inside_op() -> Iterator[None]:
         yield
 
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+# From PyTorch 2.14, `apply` is written in C++ and has no frame.
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
+FunctionCall = tuple[Any, tuple[Any, ...], dict[str, Any], FrameType]
 
 
-def custom_function_call() -> tuple[Any, tuple[Any, ...], dict[str, Any], FrameType] | None:
-    """The outermost autograd Function that is running: its `apply`, its arguments and its frame."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _APPLY]
-    if not frames:
+def custom_function_call() -> FunctionCall | None:
+    """The outermost autograd Function that is running: its `apply`, its arguments and a frame."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)][::-1]
+    if _APPLY is None:
+        return next(filter(None, map(_call_behind_forward, frames)), None)
+    if (frame := next((each for each in frames if each.f_code is _APPLY), None)) is None:
         return None
-    names = frames[-1].f_locals
-    return names["cls"].apply, names["args"], names["kwargs"], frames[-1]
+    names = frame.f_locals
+    return names["cls"].apply, names["args"], names["kwargs"], frame
+
+
+def _call_behind_forward(frame: FrameType) -> FunctionCall | None:
+    """Before its first op, a `forward` still has the arguments that it was given."""
+    code = frame.f_code
+    if code.co_name != "forward" or frame.f_back is None:
+        return None
+    names, rest, _, values = inspect.getargvalues(frame)
+    args = [*map(values.get, names[: code.co_argcount]), *values.get(rest or "", ())]
+    if args and isinstance(args[0], torch.autograd.function.BackwardCFunction):
+        return args[0]._forward_cls.apply, tuple(args[1:]), {}, frame.f_back  # type: ignore[attr-defined]
+    if args and isinstance(args[0], torch.nn.Module):
+        return None
+    kinds = [torch.autograd.Function]  # One with `setup_context` gets no context here.
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
+            return kind.apply, tuple(args), {}, frame.f_back
+        kinds += kind.__subclasses__()
+    return None
 
 
 def is_custom_node(node: Any) -> bool:
