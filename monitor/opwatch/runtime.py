@@ -400,8 +400,8 @@ class Runtime:
         optimizer, outcome = self._record.updating, self._decisions.finish(self._record)
         self.machine.send(LoopEvent.UPDATE_ENDED, outcome)
         if outcome in (Outcome.SKIPPED, Outcome.REPLAYED):  # one that steps later must not use them
-            for optimizer in self.optimizers.outstanding(self._record.updated):
-                OptimizerUpdate(optimizer).withhold()
+            for later in self.optimizers.outstanding(self._record.updated):
+                OptimizerUpdate(later).withhold()
         if outcome is Outcome.SKIPPED:  # now, since the step may stay open for another optimizer
             self._rollback.restore_model()
         if optimizer is not None and outcome in (Outcome.APPLIED, Outcome.PENDING):

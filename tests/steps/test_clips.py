@@ -84,7 +84,7 @@ def test_without_a_plugin_that_measures_only_a_clip_gives_it(device):
 def test_a_clip_knows_its_line_and_the_scale(unscale):
     monitor, norms, events = train(by_norm, scaler=torch.amp.GradScaler("cpu"), unscale=unscale)
     [clip] = monitor.plugin("listener").clips
-    assert (clip.scaled, clip.limit, clip.by_value) == (not unscale, 0.01, False)
+    assert (clip.scale is None, clip.limit) == (unscale, 0.01)
     assert clip.source == f"{__file__}:{by_norm.__code__.co_firstlineno + 1}"
     assert [e["grad_norm"] for e in events] == pytest.approx(norms, rel=1e-5)
 

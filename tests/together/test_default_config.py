@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import subprocess
 import sys
+import weakref
 from collections import UserDict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import opwatch
+from helpers.gloo_ranks import run_ranks
 from helpers.support import read_events
 
 
@@ -118,6 +122,25 @@ def a_tree_that_knows_its_parents(watched):
 def a_lazy_model_that_is_moved_and_copied(watched):
     model = copy.deepcopy(nn.Sequential(nn.LazyLinear(4), nn.LazyLinear(1)).to("cpu"))
     return fit(model, watched(loader(*samples())), lambda b: F.mse_loss(model(b[0]), b[1]))
+
+
+def a_lazy_layer_that_is_first_used_late(watched):
+    model = nn.ModuleList([mlp(), nn.LazyLinear(1)])
+
+    def loss_of(batch):
+        step, (x, y) = batch
+        return F.mse_loss(model[0](x) + (model[1](x) / 10 if step > 2 else 0), y)
+
+    return fit(model, watched(list(enumerate(loader(*samples())))), loss_of)
+
+
+def a_selection_that_may_be_empty(watched):
+    def loss_of(batch):
+        chosen = batch[1][:, 0] > 1
+        return F.mse_loss(model(batch[0][chosen]), batch[1][chosen], reduction="sum")
+
+    model = mlp()
+    return fit(model, watched(loader(*samples(), size=4)), loss_of)
 
 
 def a_step_that_takes_a_model(watched):
@@ -248,6 +271,8 @@ SCRIPTS = [
     a_config_with_a_missing_value,
     a_tree_that_knows_its_parents,
     a_lazy_model_that_is_moved_and_copied,
+    a_lazy_layer_that_is_first_used_late,
+    a_selection_that_may_be_empty,
     a_step_that_takes_a_model,
     a_collator_that_counts_across_workers,
     a_compiled_model_that_advances_a_helper,
@@ -314,6 +339,43 @@ def test_class_weights_on_each_device(device):
     with opwatch.Monitor() as monitor:
         fit(model, monitor.batches(batches), lambda b: F.cross_entropy(model(b[0]), b[1], weight))
     assert [each for each in read_events(monitor.run_dir) if each["level"] != "info"] == []
+
+
+def shard_train_and_move(rank, world):
+    with opwatch.Monitor() as monitor:
+        with torch.device("meta"):
+            model = mlp()
+        fully_shard(model, mesh=init_device_mesh("cpu", (world,))).to_empty(device="cpu")
+        for layer in model[0], model[2]:
+            layer.reset_parameters()
+        fit(model, monitor.batches(loader(*samples())), lambda b: F.mse_loss(model(b[0]), b[1]))
+        model.to("cpu")
+    model.to("cpu")
+    return len(read_events(monitor.run_dir, "step"))
+
+
+def test_fsdp2_may_swap_the_contents_of_its_parameters():
+    assert run_ranks(1, shard_train_and_move) == [4]
+
+
+def test_a_checkpoint_is_not_kept_alive():
+    torch.save(mlp().state_dict(), "weights.pt")
+    with opwatch.Monitor():
+        model, saved = mlp(), torch.load("weights.pt")
+        model.load_state_dict(saved)
+        memory = weakref.ref(saved["0.weight"].untyped_storage())
+        del saved
+        assert memory() is None
+
+
+def test_a_loaders_iterator_outlives_the_monitor():
+    opwatch.start()
+    try:
+        batches = iter(loader(*samples()))
+        next(batches)
+    finally:
+        opwatch.stop()
+    assert len(list(batches)) == 3
 
 
 def test_threads_may_share_the_batches():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -94,3 +95,11 @@ def norms_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def swaps_despite_weak_references() -> tuple[Any, str, Any]:
+    """What to replace, and with what. `Module.to` swaps the contents of FSDP2's parameters.
+
+    PyTorch refuses that for a tensor with a weak reference, though ours do not mind.
+    """
+    return torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda tensor: [])

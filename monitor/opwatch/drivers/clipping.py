@@ -89,7 +89,7 @@ class Clipping:
             is_partial = shards.holds(parameters[0]) and is_distributed()
             norm = None if is_partial else result
         if not any(engine.hides_gradients for engine in core.models.engines):
-            self._note(shards.shown(parameters), limit, by_value, norm, self._is_scaled(parameters))
+            self._note(shards.shown(parameters), limit, norm, self._is_scaled(parameters))
         return result
 
     def by_fsdp1(self, original: Any, fsdp: Any, max_norm: float, norm_type: float = 2.0) -> Any:
@@ -107,17 +107,15 @@ class Clipping:
                     shown = core.models.shards.shown(list(fsdp.parameters()))
                     self._of_fsdp1[fsdp] = core.models.generation, shown
                 is_scaled = self._is_scaled(fsdp.parameters())
-            self._note(shown, max_norm, False, norm if float(norm_type) == 2 else None, is_scaled)
+            self._note(shown, max_norm, norm if float(norm_type) == 2 else None, is_scaled)
         return norm
 
-    def _note(
-        self, shown: list[Tensor], limit: Any, by_value: bool, norm: Any, is_scaled: bool
-    ) -> None:
+    def _note(self, shown: list[Tensor], limit: Any, norm: Any, is_scaled: bool) -> None:
         with self._core.bus.suspended():
             assert self._core.machine.step is not None
             last, site = self._core.machine.step.passes[-1], find_site(sys._getframe(1), None)
             scale = last.loss_scale if is_scaled else None
-            last.clips.append(Clip(shown, limit, by_value, _torch.whole_value(norm), scale, site))
+            last.clips.append(Clip(shown, limit, _torch.whole_value(norm), scale, site))
 
     def _is_scaled(self, parameters: Iterable[Tensor]) -> bool:
         if self.scaler is None or not self.scaler.is_enabled():

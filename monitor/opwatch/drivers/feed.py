@@ -64,7 +64,7 @@ class LoaderBatches(Batches):
     """Stands in for a DataLoader's own iterator."""
 
     def __next__(self) -> Any:
-        if self._feed.leaves_loaders:
+        if self._feed.leaves_loaders or self._feed.is_closed:
             return next(self._source)  # type: ignore[call-overload]
         return super().__next__()
 
@@ -78,6 +78,7 @@ class Feed:
         self.reshapes = False
         #: A trainer reports the batches of its DataLoaders, so they are not handed over here.
         self.leaves_loaders = False
+        self.is_closed = False
         self._core, self._driver = core, driver
         self._running: WeakKeyDictionary[Generator[Any], Stream] = WeakKeyDictionary()
         self._overwrites: bool | None = None  # whether the loop overwrites its batches
@@ -134,6 +135,7 @@ class Feed:
             stream.again.clear()
 
     def close(self) -> None:
+        self.is_closed = True
         for running in list(self._running):
             if not running.gi_running:  # type: ignore[attr-defined]
                 running.close()

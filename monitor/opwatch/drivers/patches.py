@@ -58,6 +58,7 @@ class Patches:
                 owner, _, name = patch.target.rpartition(".")
                 self._wrap(resolve_name(owner), name, functools.partial(patch.handler, self))
         self._clipping.install(self._undo)
+        self._undo.callback(patching.replace(*_torch.swaps_despite_weak_references()))
         engines = _torch.FSDP1, _torch.SHARDED_SCALER, deepspeed.MODULE
         self._undo.callback(patching.when_imported(engines, self._patch_engine))
         self._undo.callback(loaders.note_indices())
@@ -144,6 +145,11 @@ class Patches:
     def _build_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **k: Any) -> None:
         original(optimizer, *a, **k)
         self._core.optimizers.note(optimizer)
+        self._core.tape.forget_set_up()
+
+    def _load(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._core.tape.forget_set_up()
+        return self._untaped(original, *args, **kwargs)
 
     # Forward
 
@@ -290,6 +296,9 @@ PATCHES = (
         "torch.optim.Optimizer.step",
         "A global hook gets inside each class's `step`, to ask first and to leave an update out.",
     ),
+    Patch("torch.nn.Module.load_state_dict", "Lets go of the checkpoint.", Patches._load),
+    Patch("torch.optim.Optimizer.load_state_dict", "Lets go of the checkpoint.", Patches._load),
+    Patch("torch.utils.swap_tensors", "Accepts parameters that the monitor refers to weakly."),
     Patch("torch.optim.Optimizer.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
     Patch("torch.nn.Module.zero_grad", "Sees gradients cleared.", Patches._zero_grad),
     Patch("torch.nn.utils.clip_grad*", "Learns the gradients' norm from before they are clipped."),

@@ -97,7 +97,8 @@ def with_terms(module: GraphModule, compile_graph: Callable[[], Any]) -> Any:
         outputs = run(*args, **kwargs)
         extra = iter(outputs[count:])
         for plan, are_given in plans:
-            elements, counted, heaviest = (next(extra) if each else None for each in are_given)
+            elements = next(extra)
+            counted, heaviest = (next(extra) if each else None for each in are_given[1:])
             loss = outputs[plan.output]
             if loss.grad_fn is not None:
                 term = Term.of(plan.op, elements, counted, plan.is_mean, plan.is_categorical)

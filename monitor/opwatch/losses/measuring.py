@@ -222,6 +222,7 @@ class Measurer:
             return None
         with self._guarding():
             found, top = self._reductions.terms_of(roots)
+            found = [each for each in found if all(each.weighted.term.shape)]  # an empty selection
             if not found:
                 return None
             measurement = Measurement(found, evidence, batch, self._order, self._passes, self._fail)

@@ -20,21 +20,16 @@ Weights = Callable[[], Sequence[Tensor]]
 class Clip:
     """One call of `clip_grad_norm_`, `clip_grads_with_norm_` or `clip_grad_value_`."""
 
-    #: Its parameters, its `max_norm` or `clip_value`, and whether it is the latter.
+    #: Its parameters, and its `max_norm` or `clip_value`.
     parameters: list[Tensor]
     limit: float | Tensor
-    by_value: bool
     #: The L2 norm of the gradients as the call found them, on their device, if that is known.
     norm: Tensor | None
-    #: GradScaler's scale if the gradients still included it, and whether they did.
+    #: GradScaler's scale if the gradients still included it.
     scale: Tensor | None
     site: Site = field(repr=False)
     #: An update's total norm includes it already.
     counted: bool = field(default=False, repr=False)
-
-    @property
-    def scaled(self) -> bool:
-        return self.scale is not None
 
     @property
     def source(self) -> str | None:

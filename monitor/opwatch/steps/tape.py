@@ -75,6 +75,7 @@ class Tape(TorchFunctionMode):
         self._too_long: Counter[Stretch] = Counter()
         self._made: dict[int, tuple[weakref.ref[Tensor], Entry, str]] = {}
         self._functions: dict[int, Entry] = {}  # custom autograd functions, by their node's number
+        self._has_trained = False  # in this run
         self._had_batch = False  # in this step
         self._has_new_batch = False  # for which no model has been called for training yet
         self._carried: Recording | None = None
@@ -111,6 +112,13 @@ class Tape(TorchFunctionMode):
             current.recording.entries.clear()
             self.open(Stretch.BEFORE_MODEL)
             current.recording.from_start = self._stretch is not None
+
+    def forget_set_up(self) -> None:
+        """What a script does before its loop would keep a checkpoint alive through step 0."""
+        current = self._current()
+        if not (self._has_trained or current.call_count):
+            current.recording.entries.clear()
+            self._made = {}
 
     def close(self) -> None:
         if self._stretch is not None:
@@ -228,7 +236,7 @@ class Tape(TorchFunctionMode):
         self.open(Stretch.BEFORE_BACKWARD if has_trained else Stretch.BEFORE_MODEL)
 
     def backward(self, arguments: Arguments, losses: Sequence[Tensor]) -> None:
-        self._has_new_batch = False
+        self._has_new_batch, self._has_trained = False, True
         self.close()
         call = BackwardCall(None, arguments, self._source_of, None)
         call.losses = [self._source_of(loss) for loss in losses if loss.numel() == 1]

@@ -187,7 +187,7 @@ class SpikeCheck:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             named = self._context.named_parameters().items()
             name = next((name for name, p in named if id(p) in own), "")
-            track = self._tracks[optimizer] = tracks[name] = self._loaded.pop(name, None) or Track()
+            track = self._tracks[optimizer] = tracks[name] = self._loaded.pop(name, Track())
         return track
 
 

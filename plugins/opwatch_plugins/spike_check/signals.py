@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from opwatch.plugin import GradientNorms, Pass, Readout, SampleLosses, TotalNorm, plain_tensor
@@ -107,7 +108,8 @@ class UpdateSize:
 
 @torch.no_grad()
 def _sample(optimizer: Optimizer) -> Tensor | None:
-    weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    weights = [p for p in held if p.requires_grad and not is_lazy(p)]
     matrices = [p for p in weights if p.dim() > 1] or weights
     parts = []
     for weight in matrices[:: max(math.ceil(len(matrices) / _TENSORS), 1)]:
