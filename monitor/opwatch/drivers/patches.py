@@ -352,6 +352,11 @@ PATCHES = (
         "Has each compiled graph also return that.",
         when="if a plugin wants samples' losses",
     ),
+    Patch(
+        "aten.index, aten.index_select, aten.sort, aten.topk",
+        "A kernel in the dispatcher notices rows that are permuted.",
+        when="in the first three passes, if a plugin may name samples",
+    ),
     Patch("TorchDispatchMode", "Sees ops.", when="while a plugin wants ops"),
     Patch(
         "gc.set_threshold", "Holds collections back within a pass.", when="while a plugin wants ops"
