@@ -522,6 +522,21 @@ def schedule_ends_at_zero(t):
 
 
 @twin
+def range_test_and_then_a_low_rate(t):
+    return scheduled(t, lambda n: 10 ** (n // 2 - 6) if n < 20 else 2e-4, 50)
+
+
+@twin
+def high_rate_and_then_a_usual_one(t):
+    return scheduled(t, lambda n: 100 if n < 4 else 3e-3, 34)
+
+
+@bug("learning_rate_vanished", step=10)
+def schedule_ends_with_its_warm_up(t):
+    return scheduled(t, lambda n: n / 10 if n < 10 else 0, 40)
+
+
+@twin
 def schedule_restarts(t):
     return scheduled(t, lambda n: (1 - n % 20 / 19) ** 4, 60)
 
@@ -655,6 +670,28 @@ def gradients_assigned(t):
             p.grad.data.copy_(gradient)
         optimizer.step()
     return model
+
+
+def reptile(t, write):
+    optimizer = t.adam(model := mlp())
+    t.train(model, optimizer=optimizer, batches=2)
+    model.zero_grad(set_to_none=False)
+    for _ in range(6):
+        inner = t.train(copy.deepcopy(model), batches=2)
+        for p, adapted in zip(model.parameters(), inner.parameters(), strict=True):
+            write(p.grad, p.data - adapted.data)
+        optimizer.step()
+    return model
+
+
+@twin
+def meta_gradients_written_through_data(t):
+    return reptile(t, lambda gradient, new: gradient.data.copy_(new))
+
+
+@twin
+def meta_gradients_written_in_place(t):
+    return reptile(t, lambda gradient, new: gradient.zero_().add_(new))
 
 
 @twin
@@ -1021,6 +1058,15 @@ def softmax_before_nll_loss(t):
     return scored(t, lambda s, y: F.nll_loss(s.softmax(1), (y > 0).long()), 4)
 
 
+def picked(s, y):
+    return F.nll_loss(s.softmax(1), (y > 0).long(), reduction="none")
+
+
+@bug("double_softmax")
+def softmax_before_a_weighted_nll_loss(t):
+    return scored(t, lambda s, y: (picked(s, y) * y.abs()).sum() / 16, 4)
+
+
 @bug("double_softmax")
 def sigmoid_before_logits_loss(t):
     return scored(
@@ -1038,6 +1084,8 @@ for _name, _loss in {
     "log_softmax_twice": lambda s, y: F.cross_entropy(s.log_softmax(1), (y > 0).long()),
     "softmax_as_target": lambda s, y: F.cross_entropy(s, (2 * s).softmax(1)),
     "log_of_softmax": lambda s, y: F.cross_entropy(s.softmax(1).log(), (y > 0).long()),
+    "nll_loss_as_a_gather": lambda s, y: (1 - (-picked(s, y)) ** 0.7).mean(),
+    "nll_loss_gathers_one_row": lambda s, y: -picked(s[:1], y[:1]).mul(-1).log().mean(),
     "logits_capped": lambda s, y: F.cross_entropy(30 * s.sigmoid(), (y > 0).long()),
     "gates_normalised": lambda s, y: (s.sigmoid().softmax(1) * s).square().mean(),
     "sigmoid_with_its_loss": lambda s, y: F.binary_cross_entropy(s.sigmoid()[:, 0], y.sigmoid()),
@@ -1144,6 +1192,60 @@ def slice_moves_by_one(t):
 def slice_never_moves(t):
     x, y = rows(200)
     return fed(t, [(x[:16], y[:16]) for _ in range(16)])
+
+
+@twin
+def full_batch_of_a_subset(t):
+    (x, y), optimizer = (each[:40] for each in rows(200)), t.adam(model := mlp())
+    for _ in range(16):
+        optimizer.zero_grad()
+        mse(model, x, y).backward()
+        optimizer.step()
+    return model
+
+
+def windows(t, model, series, target):
+    optimizer = t.adam(model)
+    for at in range(16):
+        optimizer.zero_grad()
+        mse(model, series[at : at + 12], target(series[at + 1 : at + 13])).backward()
+        optimizer.step()
+    return model
+
+
+@twin
+def window_predicts_the_next_row(t):
+    model = Custom(lambda m, x: m.fc(x.flatten()), fc=nn.Linear(96, 8))
+    return windows(t, model, rows(200)[0], lambda later: later[-1])
+
+
+@twin
+def window_of_a_recurrent_model(t):
+    model = Custom(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(8, 8, batch_first=True))
+    return windows(t, model, rows(200)[0], lambda later: later)
+
+
+@twin
+def window_of_single_numbers(t):
+    return windows(t, nn.Linear(12, 12), torch.randn(200), lambda later: later)
+
+
+@twin
+def model_called_under_transforms(t):
+    def loss(weights, x, y):
+        return F.mse_loss(torch.func.functional_call(model, weights, (x,)), y)
+
+    def adapted(weights, x, y):
+        inner = torch.func.grad(loss)(weights, x, y)
+        return loss({name: p - 0.1 * inner[name] for name, p in weights.items()}, x, y)
+
+    optimizer = t.adam(model := mlp())
+    for x, y in data(6):
+        optimizer.zero_grad()
+        tasks = dict(model.named_parameters()), x.view(4, 4, 8), y.view(4, 4, 4)
+        torch.vmap(adapted, (None, 0, 0))(*tasks).mean().backward()
+        optimizer.step()
+    return model
 
 
 @bug("repeated_samples", named_by="index", samples=[0, 1, 2, 3])

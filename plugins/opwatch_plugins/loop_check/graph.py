@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from functools import cache
@@ -36,6 +37,22 @@ def inputs_of(node: Any) -> list[Any]:
 
 def leaves_of(graph: LossGraph) -> Iterator[Tensor]:
     return (node.variable for node in graph.nodes() if hasattr(node, "variable"))
+
+
+def has_terms_for(graph: LossGraph, rows: int) -> bool:
+    """Whether what the loss reduces can have an entry for each of so many rows, or is hidden."""
+    pending, seen = [each.grad_fn for each in graph.losses], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen or hasattr(node, "variable"):
+            continue
+        seen.add(node)
+        if (shape := graph.shape(node)) is None or (not shape and is_compiled(node)):
+            return True
+        if not shape:
+            pending += inputs_of(node)
+        elif math.prod(shape) % rows == 0:
+            return True
+    return False
 
 
 def after_trained(graph: LossGraph, trained: Collection[int]) -> set[int] | None:

@@ -40,6 +40,8 @@ _CLASS_LOSSES = frozenset(("gather", "binarycrossentropy", *_TAKE_LOGITS))
 _VIEWS = frozenset(
     ("alias", "clone", "squeeze", "t", "tocopy", "transpose", "unsafeview", "unsqueeze", "view")
 )
+#: What weighs and adds up the terms of a loss.
+_WEIGHINGS = frozenset(("add", "mul", "div", "mean", "sum", "nansum", "where", "maskedfill"))
 #: Past these, values are features of the model, or are compared with each other on purpose.
 _LAYERS = ("mm", "conv", "norm", "attention", "embedding", "softmax", "logsumexp", "function")
 
@@ -64,6 +66,11 @@ class _Probabilities:
     classes: int | None
     #: The op that has taken them for logits, once one has.
     taken_by: Place | None = None
+
+    @property
+    def is_picked(self) -> bool:
+        """`nll_loss` only picks and negates, so loops also use it to gather probabilities."""
+        return self.taken_by is not None and stem(self.taken_by.name).startswith("nllloss")
 
 
 class Losses(Check):
@@ -114,7 +121,9 @@ class Losses(Check):
         for table, mark in (self._broadcasts, broadcast), (self._probabilities, probabilities):
             if mark is None:
                 table.pop(output, None)
-            elif output.numel() > 1:
+            elif output.numel() > 1 or (
+                output.dim() and isinstance(mark, _Probabilities) and mark.is_picked
+            ):
                 table[output] = mark
             elif isinstance(mark, _Broadcast) or mark.taken_by is not None:
                 self._scalars[id(op.place)] = op.place, mark
@@ -166,6 +175,8 @@ class Losses(Check):
     ) -> _Probabilities | None:
         marks = [mark for each in inputs if (mark := self._probabilities.get(each)) is not None]
         if taken := next((each for each in marks if each.taken_by is not None), None):
+            if taken.is_picked:
+                return taken if name in RESHAPES or name in _WEIGHINGS else None
             goes_on = op.schema.pointwise or name in RESHAPES or name in _SUMS | _CLASS_LOSSES
             return taken if goes_on else None
         first: _Probabilities | None = self._probabilities.get(inputs[0])
@@ -217,7 +228,7 @@ class Losses(Check):
         where = f" (the module {place.module!r})" if place.module else ""
         expected = "logits"
         advice = f"Give the loss the values from before the {function}, and apply that to predict."
-        if stem(found.taken_by.name).startswith("nllloss"):
+        if found.is_picked:
             expected, advice = "their logarithms", "Use log_softmax in the place of the softmax."
         self.report(
             "double_softmax",

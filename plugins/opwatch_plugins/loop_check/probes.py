@@ -22,10 +22,10 @@ def values_of(tensor: Tensor | None) -> Tensor:
         return _NOTHING
     try:
         values = plain_tensor(tensor).detach()
-    except OpwatchError:
+        # A sharding engine frees a parameter's memory, and leaves its shape.
+        return values if values.numel() and values.untyped_storage().nbytes() else _NOTHING
+    except (OpwatchError, NotImplementedError):  # inside torch.func.grad no result has storage
         return _NOTHING
-    # A sharding engine frees a parameter's memory, and leaves its shape.
-    return values if values.numel() and values.untyped_storage().nbytes() else _NOTHING
 
 
 def size_of(parameter: Tensor) -> int:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from opwatch_plugins.loop_check.run import Check, Run
 
 _NOTHING = 5e-5  # of the highest rate; four tenfold cuts are a schedule that people choose
+_USABLE = 1e-5  # people train at such a rate, whatever came before
 _LEAST_UPDATES, _LEAST_FROM_ZERO = 25, 200
 _READ_EVERY = 8  # updates, for a rate on the GPU
 
@@ -24,8 +25,20 @@ class _History:
     rate: float = 0.0
     #: The step and the optimizer's update from which the rate has been nothing, and its line.
     since: tuple[int, int, str | None] | None = None
+    #: The rate from which it has climbed, unless it has fallen since.
+    climbs_from: float | None = None
     updates: int = 0
     step: int = 0
+
+    def move_to(self, rate: float) -> None:
+        """A range test climbs far too high, and drops to a rate that it passed on the way."""
+        if rate > self.rate:
+            self.climbs_from = self.climbs_from or self.rate
+        elif rate < self.rate:
+            if self.climbs_from and self.climbs_from <= rate < self.rate / 100:
+                self.peak = rate
+            self.climbs_from = None
+        self.rate, self.peak = rate, max(self.peak, rate)
 
 
 class Rates(Check):
@@ -63,8 +76,9 @@ class Rates(Check):
             self._follow(history, max([*numbers, *(float(e.max()) for e in rates)]), False)
 
     def _follow(self, history: _History, rate: float, has_source: bool) -> None:
-        history.rate, history.peak = rate, max(history.peak, rate)
-        if rate > _NOTHING * history.peak:
+        if rate != history.rate:
+            history.move_to(rate)
+        if rate >= _USABLE or rate > _NOTHING * history.peak:
             if history.since is not None:
                 history.since = None
                 self._from_zero.pop(id(history), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opwatch.plugin import Batch, LossGraph, ModelCall, tensors_in
+from opwatch_plugins.loop_check.graph import has_terms_for
+from opwatch_plugins.loop_check.probes import values_of
 from opwatch_plugins.loop_check.ranks import Exchange, peers_of
-from opwatch_plugins.loop_check.rows import row_hashes
+from opwatch_plugins.loop_check.rows import MAX_ROWS, row_hashes
 from opwatch_plugins.loop_check.run import Check, Run
 
 _BATCHES = 64  # the first that are trained on
@@ -50,6 +53,9 @@ class Repeats(Check):
         self._count = self._streams = self._calls_without_gradients = 0
         self._candidate: tuple[_Seen, Tensor] | None = None  # until a backward shows that it trains
         self._has_batches = False
+        #: The first axis may be time, along which windows overlap on purpose.
+        self._may_be_time = False
+        self._last_tensors: list[weakref.ref[Tensor]] = []
         self._source: str | None = None
         self._exchange: Exchange | None = None
 
@@ -70,7 +76,7 @@ class Repeats(Check):
         label = batch.fields.get(batch.layout.sample_id or "\0")
         ids = None if label is None or getattr(label, "is_cuda", False) else batch.ids
         if (hashes := row_hashes(fields)) is not None:
-            is_part |= indices is None and any(map(_is_small_view, fields))
+            is_part |= indices is None and self._is_new_slice(fields)
             seen = _Seen(self.context.step, self._streams, ids, indices, is_part)
             self._candidate, self._has_batches = (seen, hashes), True
 
@@ -79,12 +85,20 @@ class Repeats(Check):
             return
         if not torch.is_grad_enabled():
             self._calls_without_gradients += 1
-        elif self._candidate is None and not self._has_batches:
-            given = [t for _, t in tensors_in(call.arguments) if t.dim() and not t.is_nested]
+            return
+        given = [t for _, t in tensors_in(call.arguments) if t.dim() and not t.is_nested]
+        if given and not self._count:
+            self._may_be_time |= _may_be_sequence(given[0], call.module)
+        if self._candidate is None and not self._has_batches:
             given = [each for each in given if len(each) == len(given[0])]
             if (hashes := row_hashes(given)) is not None:
-                is_part = any(map(_is_small_view, given))
+                is_part = self._is_new_slice(given)
                 self._candidate = _Seen(self.context.step, None, None, None, is_part), hashes
+
+    def _is_new_slice(self, tensors: list[Tensor]) -> bool:
+        """A loop that slices at each step means to move on. A subset is sliced once, and kept."""
+        last, self._last_tensors = self._last_tensors, list(map(weakref.ref, tensors))
+        return any(_is_small_view(t) and all(t is not ref() for ref in last) for t in tensors)
 
     def before_backward(self, graph: LossGraph) -> None:
         if self._exchange is not None and self._exchange.is_waiting:
@@ -94,6 +108,7 @@ class Repeats(Check):
         (seen, hashes), self._candidate = self._candidate, None
         if not self._count:
             self._source = self.context.source()
+            self._may_be_time |= len(hashes) < MAX_ROWS and not has_terms_for(graph, len(hashes))
             if peers := peers_of(self.context):
                 self._exchange = Exchange(self.context, peers, "samples", self._compare_ranks)
         self._count += 1
@@ -125,16 +140,17 @@ class Repeats(Check):
                 range(len(seen[1].rows)),
                 f"each of the first {len(seen)} batches has the same samples",
                 "Move the slice or the iterator on at each step, and use __getitem__'s index.",
-                meant=not seen[0].is_part,
+                meant=not all(each.is_part for each in seen),
             )
         elif shift := _shift([each.rows for each in seen]):
             size = len(seen[1].rows)
+            is_window = self._may_be_time and len(seen[1].indices or ()) != size
             self._report(
                 seen[1],
                 range(size - shift),
                 f"each batch has {size - shift} of the {size} samples of the one before",
                 "Slice with data[i * size : (i + 1) * size], or step the range by the batch size.",
-                meant=seen[0].stream is None and not seen[0].is_part,
+                meant=is_window or (seen[0].stream is None and not seen[0].is_part),
             )
         else:
             stream = Counter(each.stream for each in seen).most_common(1)[0][0]
@@ -219,8 +235,16 @@ class Repeats(Check):
 
 
 def _is_small_view(tensor: Tensor) -> bool:
-    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_contiguous()
-    return is_plain and tensor.untyped_storage().nbytes() >= 4 * tensor.nbytes
+    values = values_of(tensor)
+    is_plain = type(tensor) is Tensor and values.is_contiguous()
+    return is_plain and values.untyped_storage().nbytes() >= 4 * values.nbytes > 0
+
+
+def _may_be_sequence(given: Tensor, model: nn.Module) -> bool:
+    """Whether the model may take its first axis for time: it is time-major, or has no batch."""
+    layers = (e for e in model.modules() if isinstance(e, nn.Conv1d) or hasattr(e, "batch_first"))
+    is_single = given.dim() == 2 and given.is_floating_point()
+    return given.dim() == 1 or any(is_single or not getattr(e, "batch_first", True) for e in layers)
 
 
 def _shift(batches: Sequence[Sequence[Hashable]]) -> int | None:

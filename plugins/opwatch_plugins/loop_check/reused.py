@@ -42,7 +42,9 @@ class _SinceUpdate:
     checksums: list[tuple[_Used, Tensor]] | None
     #: Flags that all hold if the gradients were kept: they were never zero, and never changed.
     kept: list[Tensor] = field(default_factory=list)
+    #: The backward passes that have reached these gradients, and whether any has run at all.
     backwards: int = 0
+    had_backward: bool = False
 
     def are_unchanged(self) -> list[Tensor]:
         pairs = ((used.gradient(), before) for used, before in self.checksums or ())
@@ -95,9 +97,12 @@ class NotZeroed(Check):
             is_first = not since.backwards
             since.used = [each for each in since.used if each.is_kept(untouched=is_first)]
             if not since.used:
-                if not is_first:
+                if since.had_backward:
                     self._costly.add(optimizer)
                 del self._since[optimizer]
+                continue
+            since.had_backward = True
+            if is_first and not _reaches(graph, optimizer):
                 continue
             if is_first and since.checksums is None:
                 since.used = _used(self._accumulating(optimizer))
@@ -113,6 +118,8 @@ class NotZeroed(Check):
         self._captured = step.captured
         if step.optimizer is None or (since := self._since.pop(step.optimizer, None)) is None:
             return
+        if since.had_backward and not since.backwards:
+            self._costly.add(step.optimizer)  # each of those graphs was searched in vain
         kept = [e.parameter() for e in since.used if e.is_kept(untouched=not since.backwards)]
         if not kept or step.captured or (step.updates_in_backward and not since.backwards):
             return
@@ -140,6 +147,14 @@ class NotZeroed(Check):
             (self._reported if is_reused else self._costly).add(optimizer)
         if is_reused:
             _report_reuse(self, step, since.step, since.backwards, names, source)
+
+
+def _reaches(graph: LossGraph, optimizer: Optimizer) -> bool:
+    """The backward of another model, such as a copy in an inner loop, adds nothing to its own."""
+    own = parameters_of(optimizer)
+    if any(hasattr(p, "device_mesh") for p in own):  # the graph has gathered copies of them
+        return True
+    return not set(map(id, own)).isdisjoint(map(id, leaves_of(graph)))
 
 
 def _used(parameters: list[Tensor]) -> list[_Used]:
@@ -244,7 +259,7 @@ def _report_reuse(
         advice = "Call optimizer.zero_grad() after each optimizer.step()."
         advice = "Call model.zero_grad() after each update." if by_hand else advice
     else:
-        what = "the optimizer stepped again with no backward in between"
+        what = "the optimizer stepped again with no backward through them in between"
         advice = "Call optimizer.step() once for each backward. scaler.step() includes it."
     check.report(
         "gradients_not_zeroed",

@@ -11,7 +11,7 @@ from torch import Tensor
 from opwatch_plugins.loop_check.probes import values_of
 
 _FLOAT_COLUMNS, _OTHER_COLUMNS = 512, 8192  # tokens may differ in only a few places
-_MAX_ROWS, _MAX_FIELDS = 1024, 4
+MAX_ROWS, _MAX_FIELDS = 1024, 4
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -21,9 +21,11 @@ def row_hashes(tensors: Iterable[Tensor]) -> Tensor | None:
     largest = sorted(readable, key=Tensor.numel, reverse=True)[:_MAX_FIELDS]
     total = None
     for values in largest:
+        if len(values) != len(largest[0]):  # vmap has hidden an axis of one of them
+            continue
         # In the order of memory, so that images with their channels last are not copied.
         axes = sorted(range(1, values.dim()), key=values.stride, reverse=True)
-        rows = values[:_MAX_ROWS].permute(0, *axes).reshape(min(len(values), _MAX_ROWS), -1)
+        rows = values[:MAX_ROWS].permute(0, *axes).reshape(min(len(values), MAX_ROWS), -1)
         limit = _FLOAT_COLUMNS if rows.is_floating_point() else _OTHER_COLUMNS
         rows = rows[:, :: (rows.shape[1] // limit) | 1]
         if rows.is_floating_point():
