@@ -186,6 +186,52 @@ def model_copied_after_optimizer(t):
     return old
 
 
+@bug("parameter_not_in_optimizer", parameters=[], step=0)
+def layer_made_in_forward(t):
+    return t.train(Custom(lambda m, x: nn.Linear(16, 4)(m.net(x)), net=mlp(16)))
+
+
+def with_new_head(t, make):
+    def forward(m, x):
+        m.head = make(m.head)
+        return m.head(m.fc(x))
+
+    return t.train(model := two_layers(forward), optimizer=t.adam(model.fc))
+
+
+@bug("parameter_not_in_optimizer", parameters=["head.weight"])
+def layer_assigned_in_forward(t):
+    return with_new_head(t, lambda old: nn.Linear(16, 4))
+
+
+@twin
+def head_replaced_by_its_update(t):
+    def updated(head):
+        for name, p in list(head.named_parameters()):
+            setattr(head, name, nn.Parameter(p.data - 0.1 * (0 if p.grad is None else p.grad)))
+        return head
+
+    return with_new_head(t, updated)
+
+
+@twin
+def random_layer_as_augmentation(t):
+    return t.train(Custom(lambda m, x: m.net(nn.Linear(8, 8)(x)), net=mlp()))
+
+
+@bug("parameter_not_in_optimizer", parameters=["shift"])
+def parameter_moved_by_itself(t):
+    shift = nn.Parameter(torch.zeros(4, dtype=torch.float64)).to(torch.float32)
+    return t.train(Custom(lambda m, x: m.net(x) + m.shift, net=mlp(), shift=shift))
+
+
+@bug("parameter_not_in_optimizer", parameters=["centres"])
+def normalised_weights_of_the_loss_forgotten(t):
+    centres = nn.Parameter(torch.randn(4, 16))
+    model, head = mlp(16), Custom(lambda m, x: x @ F.normalize(m.centres).T, centres=centres)
+    return t.train(model, lambda x, y: F.mse_loss(head(model(x)), y))
+
+
 @twin
 def linear_probe(t):
     return t.train(model := deep(), optimizer=t.adam(model.head))
@@ -334,6 +380,33 @@ def result_not_assigned(t):
         return m.head(hidden)
 
     return t.train(two_layers(forward, norm=nn.LayerNorm(16)))
+
+
+def without_backward(t, update):
+    optimizer = t.adam(model := mlp())
+    for x, y in t.batches():
+        optimizer.zero_grad()
+        update(model, mse(model, x, y))
+        optimizer.step()  # here
+    return model
+
+
+@bug("no_gradient", parameters=FC + HEAD, step=0, line=True)
+def backward_never_called(t):
+    return without_backward(t, lambda model, loss: loss.backward)
+
+
+@twin
+def weights_searched_without_gradients(t):
+    return without_backward(t, lambda model, loss: model.head.bias.data.add_(loss.detach()))
+
+
+@twin
+def schedule_plotted_without_training(t):
+    optimizer = t.adam(model := mlp())
+    for _ in range(12):
+        optimizer.step()
+    return model
 
 
 @bug("zero_gradient", parameters=["down.weight", "up.weight"])
@@ -755,6 +828,29 @@ def update_missing(t):
     return model
 
 
+def only_backward(t, then):
+    optimizer = t.adam(model := mlp())
+    for x, y in t.batches(24):
+        mse(model, x, y).backward()  # here
+    then(model, optimizer)
+    return model
+
+
+@bug("gradients_discarded", parameters=FC + HEAD, line=True)
+def update_and_zero_grad_missing(t):
+    return only_backward(t, lambda model, optimizer: None)
+
+
+@twin
+def one_update_for_all_batches(t):
+    return only_backward(t, lambda model, optimizer: optimizer.step())
+
+
+@twin
+def gradients_only_summed_and_read(t):
+    return only_backward(t, lambda model, optimizer: model.fc.weight.grad.abs())
+
+
 def with_two_optimizers(t, finish):
     model = mlp()
     first, second = t.adam(model.fc), t.adam(model.head)
@@ -892,6 +988,22 @@ def left_in_eval_mode(t):
 def left_in_eval_mode_with_gradients_on(t):
     model = net(fc=nn.Linear(8, 16), drop=nn.Dropout(), head=nn.Linear(16, 4))
     return validated(t, lambda model: model.eval()(torch.randn(4, 8)), model)
+
+
+def through_forward(t, validate):
+    model = moded()
+    after = lambda step: step % 6 == 5 and validate(model)  # noqa: E731
+    return t.train(model, lambda x, y: mse(model.forward, x, y), batches=16, after=after)
+
+
+@bug("training_in_eval_mode", module="norm", step=6)
+def left_in_eval_mode_and_called_through_forward(t):
+    return through_forward(t, lambda model: predict(model.eval().forward))
+
+
+@twin
+def validated_and_called_through_forward(t):
+    return through_forward(t, lambda model: (predict(model.eval().forward), model.train()))
 
 
 @bug("training_in_eval_mode", module="norm", step=0)
@@ -1058,6 +1170,22 @@ def softmax_before_nll_loss(t):
     return scored(t, lambda s, y: F.nll_loss(s.softmax(1), (y > 0).long()), 4)
 
 
+@bug("double_softmax")
+def softmax_and_dropout_before_cross_entropy(t):
+    return scored(t, lambda s, y: F.cross_entropy(F.dropout(s.softmax(1)), (y > 0).long()), 4)
+
+
+@bug("double_softmax")
+def softmax_over_the_batch_before_cross_entropy(t):
+    return scored(t, lambda s, y: F.cross_entropy(s.softmax(0), (y > 0).long()), 4)
+
+
+@bug("double_softmax", line=True)
+def softmax_before_kl_div(t):
+    target = torch.rand(16, 4).softmax(1)
+    return scored(t, lambda s, y: F.kl_div(s.softmax(1), target, reduction="sum"), 4)  # here
+
+
 def picked(s, y):
     return F.nll_loss(s.softmax(1), (y > 0).long(), reduction="none")
 
@@ -1086,6 +1214,10 @@ for _name, _loss in {
     "log_of_softmax": lambda s, y: F.cross_entropy(s.softmax(1).log(), (y > 0).long()),
     "nll_loss_as_a_gather": lambda s, y: (1 - (-picked(s, y)) ** 0.7).mean(),
     "nll_loss_gathers_one_row": lambda s, y: -picked(s[:1], y[:1]).mul(-1).log().mean(),
+    "softmax_as_kl_target": lambda s, y: F.kl_div(s.log_softmax(1), (2 * s).softmax(1)),
+    "expected_reward": lambda s, y: (
+        (1 - y[:, None] * s.softmax(1)).mean() + (s - s * s.softmax(1)).sum()
+    ),
     "logits_capped": lambda s, y: F.cross_entropy(30 * s.sigmoid(), (y > 0).long()),
     "gates_normalised": lambda s, y: (s.sigmoid().softmax(1) * s).square().mean(),
     "sigmoid_with_its_loss": lambda s, y: F.binary_cross_entropy(s.sigmoid()[:, 0], y.sigmoid()),
@@ -1256,6 +1388,27 @@ def loader_started_anew_for_each_batch(t):
         mse(model, *next(t.watch(loader))).backward()
         optimizer.step()
     return model
+
+
+def beside_the_loader(t, given):
+    return t.train(model := mlp(), lambda x, y: mse(model, given(x), y), batches=20)
+
+
+@bug("repeated_samples", step=0)
+def model_gets_an_earlier_batch(t):
+    earlier, _ = rows(16)
+    return beside_the_loader(t, lambda x: earlier)
+
+
+@twin
+def batches_copied_into_one_buffer(t):
+    return beside_the_loader(t, torch.zeros(16, 8).data.copy_)
+
+
+@twin
+def whole_graph_beside_batches_of_nodes(t):
+    model, (nodes, _) = mlp(), rows(64)
+    return t.train(model, lambda x, y: F.mse_loss(model(nodes)[x.argmax(1)], y), batches=20)
 
 
 @twin

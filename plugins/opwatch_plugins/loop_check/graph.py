@@ -18,6 +18,10 @@ RESHAPES = frozenset(
     | {"permute", "reshapealias", "select", "slice", "split", "splitwithsizes", "squeeze", "stack"}
     | {"t", "tocopy", "transpose", "unbind", "unsafeview", "unsqueeze", "view"}
 )
+#: What models do to a weight before they use it, as in `normalize(w)` or `scale.exp()`.
+_PREPARATIONS = frozenset(
+    {"abs", "clamp", "clampmin", "div", "exp", "neg", "sigmoid", "softmax", "softplus"}
+)
 _SUFFIX = re.compile(r"(backward\d*|forward)$")
 
 
@@ -75,10 +79,12 @@ def after_trained(graph: LossGraph, trained: Collection[int]) -> set[int] | None
         depends.update(new)
         pending += new
 
+    def passes_on(node: Any) -> bool:
+        takes_data = len(inputs_of(node)) < len(node.next_functions)
+        name = stem(node.name())
+        return name in RESHAPES or (name in _PREPARATIONS and not takes_data)
+
     def meets(node: Any) -> bool:
-        return any(
-            user in depends or (stem(user.name()) in RESHAPES and meets(user))
-            for user in users.get(node, ())
-        )
+        return any(u in depends or (passes_on(u) and meets(u)) for u in users.get(node, ()))
 
     return {id(node.variable) for node in leaves if meets(node)}

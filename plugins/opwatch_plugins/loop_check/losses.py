@@ -32,7 +32,7 @@ _TAKE_LOGITS = {
 }
 #: With a constant, these leave a softmax's results as flat as they were. A sigmoid that is
 #: multiplied is a way to cap logits.
-_ADJUSTMENTS = frozenset(("add", "div", "mul", "clamp", "clampmin", "mean"))
+_ADJUSTMENTS = frozenset(("add", "div", "mul", "clamp", "clampmin", "mean", "nativedropout"))
 _ARITHMETIC = frozenset(("add", "sub", "rsub", "mul", "div"))
 _PAIR_LOSSES = frozenset(("mseloss", "smoothl1loss", "huberloss"))
 _SUMS = frozenset(("mean", "sum", "nansum", "linalgvectornorm", "norm")) | _PAIR_LOSSES
@@ -64,8 +64,10 @@ class _Probabilities:
     place: Place
     #: How many classes a softmax was over.
     classes: int | None
-    #: The op that has taken them for logits, once one has.
+    shape: Size
+    #: The op that has taken them for logits, once one has, and whether it is a part of `kl_div`.
     taken_by: Place | None = None
+    in_divergence: bool = False
 
     @property
     def is_picked(self) -> bool:
@@ -85,6 +87,7 @@ class Losses(Check):
     def _reset(self) -> None:
         self._broadcasts, self._probabilities = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._expanded, self._unsqueezed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._dropout_masks = WeakIdKeyDictionary()
         #: By the id of the place of an op that gave a scalar: that place, and what went into it.
         self._scalars: dict[int, tuple[Place, _Broadcast | _Probabilities]] = {}
         self._found: list[_Broadcast | _Probabilities] = []
@@ -116,6 +119,8 @@ class Losses(Check):
         adds_axis = name in ("unsqueeze", "view", "unsafeview") and output.dim() > inputs[0].dim()
         if adds_axis or (name in RESHAPES and inputs[0] in self._unsqueezed):
             self._unsqueezed[output] = None
+        if name == "bernoulli":
+            self._dropout_masks[output] = None
         broadcast = self._follow_broadcast(op, name, inputs, output)
         probabilities = self._follow_probabilities(op, name, inputs, output)
         for table, mark in (self._broadcasts, broadcast), (self._probabilities, probabilities):
@@ -164,7 +169,7 @@ class Losses(Check):
             op.place,
             (one, other),
             result,
-            in_loss_function=is_expanded and _in_loss_function(),
+            in_loss_function=is_expanded and _is_inside("_loss"),
             explicit=is_expanded or any(each in self._unsqueezed for each in pair),
             both_trained=all(each.requires_grad for each in pair),
             is_pointless=name == "mul",
@@ -182,12 +187,18 @@ class Losses(Check):
         first: _Probabilities | None = self._probabilities.get(inputs[0])
         if first is not None and stem(first.place.name) in _TAKE_LOGITS.get(name, ()):
             classes = _classes(op, name)
-            if None in (classes, first.classes) or classes == first.classes:
+            is_other_axis = name == "logsoftmax" and inputs[0].shape == first.shape
+            if None in (classes, first.classes) or classes == first.classes or is_other_axis:
                 return replace(first, taken_by=op.place)
+        # `kl_div` has no op of its own. It multiplies its target by its input.
+        last: _Probabilities | None = self._probabilities.get(inputs[-1])
+        if name == "mul" and last is not None and last.classes and _is_inside("kl_div"):
+            return replace(last, taken_by=op.place, in_divergence=True)
         if name in ("softmax", "sigmoid"):
-            return _Probabilities(op.place, _classes(op, name))
+            return _Probabilities(op.place, _classes(op, name), output.shape)
         is_softmax = first is not None and first.classes is not None
-        is_adjusted = is_softmax and name in _ADJUSTMENTS and len(inputs) == 1
+        is_alone = all(each in self._dropout_masks for each in inputs[1:])
+        is_adjusted = is_softmax and name in _ADJUSTMENTS and is_alone
         return first if name in RESHAPES or is_adjusted else None
 
     def ops_over(self) -> None:
@@ -228,12 +239,12 @@ class Losses(Check):
         where = f" (the module {place.module!r})" if place.module else ""
         expected = "logits"
         advice = f"Give the loss the values from before the {function}, and apply that to predict."
-        if found.is_picked:
+        taker = "kl_div" if found.in_divergence else found.taken_by.name
+        if found.is_picked or found.in_divergence:
             expected, advice = "their logarithms", "Use log_softmax in the place of the softmax."
         self.report(
             "double_softmax",
-            f"the probabilities of a {function}{where} go into {found.taken_by.name}, which "
-            f"expects {expected}",
+            f"the probabilities of a {function}{where} go into {taker}, which expects {expected}",
             advice,
             cause=(place.module, place.source),
             step=self._step,
@@ -254,14 +265,20 @@ def _classes(op: Op, name: str) -> int | None:
     return math.prod(op.args[0].shape[axis] for axis in axes)
 
 
-def _in_loss_function() -> bool:
+def _is_inside(suffix: str) -> bool:
+    """Whether a function of `torch.nn.functional` with such a name is running."""
     return any(
-        frame.f_code.co_name.endswith("_loss") and frame.f_globals is vars(torch.nn.functional)
+        frame.f_code.co_name.endswith(suffix) and frame.f_globals is vars(torch.nn.functional)
         for frame, _ in traceback.walk_stack(None)
     )
 
 
 def _takes_probabilities(node: Any) -> bool:
+    if stem(node.name()) == "sub":  # as in `kl_div`
+        product = node.next_functions[-1][0]
+        is_product = product is not None and stem(product.name()) == "mul"
+        factor = product.next_functions[-1][0] if is_product else None
+        return factor is not None and stem(factor.name()) == "softmax"
     if (makers := _TAKE_LOGITS.get(stem(node.name()))) is None:
         return False
     node = node.next_functions[0][0]

@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 from torch.optim import Optimizer
 
 from opwatch.plugin import LossGraph, Step
-from opwatch_plugins.loop_check.graph import after_trained
+from opwatch_plugins.loop_check.graph import after_trained, inputs_of, stem
 from opwatch_plugins.loop_check.probes import checksum_of, is_shard, size_of
 from opwatch_plugins.loop_check.reporter import NAMES, owner_of
 from opwatch_plugins.loop_check.run import Check, Run, Weights, is_learning, parameters_of
@@ -197,7 +197,10 @@ class Membership(Check):
         if meant:
             advice = "If they are to stay fixed, requires_grad_(False) saves their gradients' cost."
         elif not self.run.weights.named.keys() >= group.keys():
-            advice = "Keep layers in nn.ModuleList or nn.ModuleDict, where parameters() finds them."
+            advice = (
+                "So that parameters() finds them, keep layers in nn.ModuleList or nn.ModuleDict, "
+                "and call to() on the model and not on a parameter."
+            )
         elif not self.run.once_frozen.isdisjoint(group):
             advice = "After unfreezing them, pass them to optimizer.add_param_group()."
         self.report(
@@ -229,9 +232,11 @@ def _checksums(parameters: list[Tensor | None]) -> list[Tensor]:
 
 
 def _unregistered(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """The parameters in a module's plain lists and dicts, which `parameters()` does not find."""
+    """What `parameters()` does not find: those in plain lists and dicts, or behind a `to()`."""
     for path, module in weights.modules.values():
         for field, value in vars(module).items():
+            if (moved := _moved(value)) is not None and id(moved) not in weights.names:
+                yield f"{path}.{field}".lstrip("."), moved
             if type(value) not in (list, tuple, dict) or field.startswith("_") or len(value) > 1024:
                 continue
             for key, item in value.items() if type(value) is dict else enumerate(value):
@@ -240,6 +245,15 @@ def _unregistered(weights: Weights) -> Iterator[tuple[str, Tensor]]:
                 if isinstance(item, nn.Module) and item.training:
                     found = list(item.named_parameters(prefix))
                 yield from ((name, p) for name, p in found if id(p) not in weights.names)
+
+
+def _moved(value: object) -> nn.Parameter | None:
+    """The parameter of which it is a copy in another dtype or on another device."""
+    node = value.grad_fn if type(value) is Tensor else None
+    if node is None or stem(node.name()) != "tocopy":
+        return None
+    leaf = getattr(inputs_of(node)[0], "variable", None)
+    return leaf if isinstance(leaf, nn.Parameter) else None
 
 
 def _replacements(stuck: dict[str, Tensor], stale: list[Size]) -> list[str]:

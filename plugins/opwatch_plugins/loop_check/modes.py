@@ -61,6 +61,8 @@ class _Model:
     burst_at: int | None = None  # `updates` at the last one
     serves_training: bool = False
     is_reported: bool = False
+    #: If it depends on its mode itself, the module whose `forward()` the loop must have called.
+    owner: weakref.ref[nn.Module] | None = None
 
 
 class Modes(Check):
@@ -83,6 +85,9 @@ class Modes(Check):
         module = call.module
         if (model := self._models.get(module)) is None:
             model = self._register(module)
+        owner = None if model.owner is None else model.owner()
+        if owner is not None:
+            module, model = owner, self._models.get(owner) or self._register(owner)
         batch = self.context.batch
         with_gradients = torch.is_grad_enabled() and (batch is None or batch.training is not False)
         if not (with_gradients or module.training):
@@ -100,6 +105,8 @@ class Modes(Check):
             if modes is None or model.was_evaluated or self.run.looking or not module.training:
                 modes = list(map(_TRAINING, model.layers))
             self._note_training(model, module, modes, call)
+        elif owner is not None:
+            return  # a layer's input does not show what the call is for
         elif model.updates and not model.serves_training and any(map(_TRAINING, model.layers)):
             self._note_burst(model, list(map(_TRAINING, model.layers)), call)
 
@@ -108,6 +115,8 @@ class Modes(Check):
         model = self._models[module] = _Model(layers, set(map(id, module.parameters())))
         if self.context.engine:  # its optimizer holds shards in their place
             model.parameters = set(self.run.weights.names)
+        if _has_modes(module) and (around := self.run.weights.lineage(module)):
+            model.owner = weakref.ref(around[0])
         if layers:
             self._active.append(model)
             weakref.finalize(module, _forget, self._active, model).atexit = False

@@ -23,18 +23,20 @@ from opwatch_plugins.loop_check.membership import Membership
 from opwatch_plugins.loop_check.modes import Modes
 from opwatch_plugins.loop_check.rates import Rates
 from opwatch_plugins.loop_check.recomputation import Recomputation
-from opwatch_plugins.loop_check.repeats import Repeats
+from opwatch_plugins.loop_check.remade import Remade
+from opwatch_plugins.loop_check.repeats import Repeats, StaleInput
 from opwatch_plugins.loop_check.replicas import Replicas
 from opwatch_plugins.loop_check.reporter import Reporter
 from opwatch_plugins.loop_check.reused import FlatNotZeroed, NotZeroed, NotZeroedByHand
 from opwatch_plugins.loop_check.rounding import Rounding
 from opwatch_plugins.loop_check.run import Check, Run
+from opwatch_plugins.loop_check.stalled import NoBackward, NoUpdate
 from opwatch_plugins.loop_check.table import Table
 
 CHECKS = (
     *(Table, Membership, Gradients, Rounding, Rates, Clipping),
     *(NotZeroed, FlatNotZeroed, NotZeroedByHand, Discarded, OneOfSeveral),
-    *(Modes, Losses, Repeats, Replicas, Recomputation),
+    *(NoBackward, NoUpdate, Remade, Modes, Losses, Repeats, StaleInput, Replicas, Recomputation),
 )
 _EARLY_STEPS = 8  # in these the core follows the loop's own calls, as a rerun needs
 _FIRST_GRAPHS, _GRAPHS_A_STEP = 8, 3

@@ -234,6 +234,68 @@ class Repeats(Check):
         )
 
 
+class StaleInput(Check):
+    """The loader moves on, and the model gets the same tensors, which look like one of its batches.
+
+    A whole graph beside batches of its nodes has another shape, and a buffer gets other values.
+    """
+
+    kinds = Repeats.kinds
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._is_done = False
+        self._given: list[weakref.ref[Tensor]] = []
+        self._batch: weakref.ref[Tensor] | None = None
+        #: For each batch after the first, the hashes of its rows and of those that the model got.
+        self._hashes: list[Tensor] = []
+        self._step = 0
+
+    def is_resting(self) -> bool:
+        return self._is_done
+
+    def before_forward(self, call: ModelCall) -> None:
+        if self._is_done or not (torch.is_grad_enabled() and self.context.training):
+            return
+        batch, self._is_done = self.context.batch, True
+        given = [t for _, t in tensors_in(call.arguments)]
+        if batch is None or not given or any(t.requires_grad or t.is_nested for t in given):
+            return
+        if not self._given:
+            self._given, self._step = list(map(weakref.ref, given)), self.context.step
+        if list(map(id, given)) != [id(ref()) for ref in self._given]:
+            return
+        fields = (f for f in batch.fields.values() if isinstance(f, Tensor) and not f.is_nested)
+        like = (f for f in fields if f.dim() and f.shape[1:] == given[0].shape[1:])
+        field = next((f for f in like if f.dtype == given[0].dtype), None)
+        if field is None or (self._batch is None and field.shape != given[0].shape):
+            return
+        if self._batch is not None and self._batch() is not field:
+            pair = row_hashes([field]), row_hashes(given[:1])
+            if pair[0] is None or pair[1] is None:
+                return
+            self._hashes += pair[0], pair[1]
+        self._batch = weakref.ref(field)
+        self._is_done = len(self._hashes) == 2 * _JUDGED_AT[0]
+        if self._is_done:
+            self.read_later(self._hashes, partial(self._judge, self.context.source()))
+
+    def _judge(self, source: str | None, read: list[Tensor]) -> None:
+        rows = [tuple(each.tolist()) for each in read]
+        loaded, given = set(rows[::2]), set(rows[1::2])
+        if len(given) == 1 and len(set(rows[1])) > 1 and len(loaded) > 2:
+            self.report(
+                "repeated_samples",
+                f"the loader has given {len(loaded)} different batches, and the model has got the "
+                "same samples each time",
+                "Pass the model the loop's own variables, and not those of an earlier batch.",
+                cause="stale",
+                step=self._step,
+                source=source,
+                evidence={"batches": len(rows) // 2, "rows": len(rows[1])},
+            )
+
+
 def _is_small_view(tensor: Tensor) -> bool:
     values = values_of(tensor)
     is_plain = type(tensor) is Tensor and values.is_contiguous()

@@ -57,7 +57,7 @@ class Weights:
         """By id, each module with its path."""
         return {id(module): (path, module) for path, module in self._context.named_modules()}
 
-    def lineage(self, parameter: Tensor) -> list[nn.Module]:
+    def lineage(self, parameter: Tensor | nn.Module) -> list[nn.Module]:
         """The module that owns it, and those around that one, up to its model."""
         found: list[nn.Module] = []
         inner: object = parameter
