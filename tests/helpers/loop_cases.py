@@ -398,7 +398,7 @@ def backward_never_called(t):
 
 @twin
 def weights_searched_without_gradients(t):
-    return without_backward(t, lambda model, loss: model.head.bias.data.add_(loss.detach()))
+    return without_backward(t, lambda model, loss: model.head.bias.data.add_(torch.randn(4) / 100))
 
 
 @twin

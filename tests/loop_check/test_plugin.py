@@ -140,6 +140,21 @@ def test_a_verdict_at_the_end_outlives_the_model(case):
     assert [kind for kind, _ in problems()] == [cases.BUGS[case].kind]
 
 
+@pytest.mark.parametrize("batches", [1, 3, 12])
+def test_parameters_and_gradients_can_be_swapped(batches):
+    """`to()` does that to sharded ones. It fails for a tensor that has a weak reference."""
+
+    def train(t):
+        model = two_layers(lambda m, x: m.head(m.fc(x)), unused=nn.Linear(2, 2))
+        optimizer = t.adam([*model.head.parameters(), *model.unused.parameters()])
+        t.train(model, optimizer=optimizer, batches=batches)
+        for tensor in [each for p in model.parameters() for each in (p.grad, p)]:
+            if tensor is not None:
+                assert not weakref.getweakrefs(tensor)
+
+    run(train)
+
+
 def compiled(forward, loss=cases.mse, **parts):
     """Trains it, and returns its weights and whether each step ran the compiled graph."""
     torch.compiler.reset()

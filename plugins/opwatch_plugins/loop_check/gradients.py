@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from opwatch.plugin import Op, Step, tensor_hooks, version
 from opwatch_plugins.loop_check.cuts import Cut, Cuts, Reason
+from opwatch_plugins.loop_check.handles import Handle, handles_in
 from opwatch_plugins.loop_check.membership import FIXED_PART
 from opwatch_plugins.loop_check.probes import is_shard, values_of
 from opwatch_plugins.loop_check.reporter import NAMES, owner_of
@@ -92,7 +93,7 @@ class _Traits:
 
 @dataclass
 class _Suspect:
-    parameter: weakref.ref[Tensor]
+    parameter: Handle
     step: int
     #: Its optimizer's updates without a gradient, and with one that was zero.
     without: int = 0
@@ -169,7 +170,8 @@ class Gradients(Check):
     def _add_suspects(self, watch: _Watch, optimizer: Optimizer, step: int) -> None:
         known = self._settled | watch.suspects.keys()
         if new := {n: p for n, p in self.run.weights.of(optimizer).items() if n not in known}:
-            watch.suspects |= {name: _Suspect(weakref.ref(p), step) for name, p in new.items()}
+            handles = handles_in(optimizer)
+            watch.suspects |= {name: _Suspect(handles[id(p)], step) for name, p in new.items()}
             watch.updates, watch.source = 0, self.context.source()
             others = (each for each in self._open if each.suspects and each is not watch)
             self._open = [*others, watch][-16:]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +34,8 @@ class _Trial:
 
     step: int
     source: str | None
-    parameters: dict[str, weakref.ref[Tensor]]
+    #: Their ids, by their names.
+    parameters: dict[str, int]
     first: list[Tensor]
     latest: list[Tensor]
     updates: int = 0
@@ -80,7 +80,7 @@ class Membership(Check):
         elif is_learning(optimizer) and not count:
             trial.updates += 1
             if trial.updates in (2, _UPDATES):
-                trial.latest = _checksums([ref() for ref in trial.parameters.values()])
+                trial.latest = _checksums(self._find(trial))
         if self._trial is not None:
             self._stale[id(optimizer)] = self._without_model(optimizer)
         if trial is not None and trial.updates == _UPDATES:
@@ -89,7 +89,14 @@ class Membership(Check):
     def finish(self) -> None:
         trial, self._trial = self._trial, None
         if trial is not None and trial.latest:
-            self.read_later([*trial.first, *trial.latest], partial(self._judge, trial))
+            judge = partial(self._judge, trial, self._find(trial))
+            self.read_later([*trial.first, *trial.latest], judge)
+
+    def _find(self, trial: _Trial) -> list[Tensor | None]:
+        """Its parameters, with None for each that the models no longer have."""
+        weights = self.run.weights
+        present = {id(p): p for _, p in (*weights.named.items(), *_unregistered(weights))}
+        return list(map(present.get, trial.parameters.values()))
 
     def _begin(self, step: int, weights: Weights) -> None:
         everything = weights.named | dict(_unregistered(weights))
@@ -101,10 +108,10 @@ class Membership(Check):
         }
         self._tried.update((name, id(p)) for name, p in outside.items())
         if outside and not has_master_copies(weights, self.context.world_size):
-            refs = {name: weakref.ref(p) for name, p in outside.items()}
+            keys = {name: id(p) for name, p in outside.items()}
             self._stale = {}
             first = _checksums(list(outside.values()))
-            self._trial = _Trial(step, self.context.source(), refs, first, [])
+            self._trial = _Trial(step, self.context.source(), keys, first, [])
 
     def _without_model(self, optimizer: Optimizer) -> dict[int, Size]:
         """An old model may still be alive, but then none of its parameters has a gradient."""
@@ -113,13 +120,13 @@ class Membership(Check):
         idle = (p for p in parameters_of(optimizer) if p.requires_grad and p.grad is None)
         return {id(p): p.shape for p in idle if id(p) not in in_use}
 
-    def _judge(self, trial: _Trial, checksums: list[Tensor]) -> None:
+    def _judge(self, trial: _Trial, found: list[Tensor | None], checksums: list[Tensor]) -> None:
         weights, half = self.run.weights, len(checksums) // 2
         same = list(map(torch.equal, checksums[:half], checksums[half:]))
         stuck = {
             name: p
-            for at, (name, ref) in enumerate(trial.parameters.items())
-            if (p := ref()) is not None and id(p) not in weights.held and p.requires_grad
+            for at, (name, p) in enumerate(zip(trial.parameters, found, strict=True))
+            if p is not None and id(p) not in weights.held and p.requires_grad
             if same[2 * at] and len(checksums[2 * at])
             # A gradient that never changes is left over from an earlier stage.
             if not (same[2 * at + 1] and len(checksums[2 * at + 1]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from opwatch.plugin import LossGraph
 from opwatch_plugins.loop_check.graph import RESHAPES, after_trained, inputs_of, stem
+from opwatch_plugins.loop_check.handles import Identity
 from opwatch_plugins.loop_check.probes import is_shard, sample_of
 from opwatch_plugins.loop_check.run import Check, Run
 
@@ -29,7 +29,7 @@ class Remade(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._is_done = False
-        self._last: list[weakref.ref[Tensor]] = []
+        self._last: dict[int, Identity] = {}
         #: For each graph after the first, some values of a weight that the one before did not have.
         self._samples: list[Tensor] = []
 
@@ -40,11 +40,10 @@ class Remade(Check):
         if self._is_done:
             return
         weights, self._is_done = self.run.weights, True
-        earlier = {id(ref()) for ref in self._last}
         new = [p for p in _layer_weights(nodes) if id(p) not in weights.held]
-        is_first, self._last = not self._last, list(map(weakref.ref, new))
-        new = [p for p in new if id(p) not in earlier]
-        if not new or is_first:
+        last, self._last = self._last, {id(p): Identity(p) for p in new}
+        new = [p for p in new if id(p) not in last or not last[id(p)].is_of(p)]
+        if not new or not last:
             self._is_done = not new
             return
         if self.context.engine or any(map(is_shard, weights.held.values())):
@@ -80,7 +79,7 @@ class Remade(Check):
 
 
 def _layer_weights(nodes: list[Any]) -> list[Tensor]:
-    found = []
+    found: list[Tensor] = []
     for node in (node for node in nodes if stem(node.name()) in _LAYERS):
         for parent in inputs_of(node):
             while stem(parent.name()) in RESHAPES and (inputs := inputs_of(parent)):

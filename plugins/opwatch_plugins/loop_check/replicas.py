@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 import zlib
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from opwatch.plugin import LossGraph, Step
+from opwatch_plugins.loop_check.handles import Handle, handle_on
 from opwatch_plugins.loop_check.probes import checksum_of, sample_of
 from opwatch_plugins.loop_check.ranks import Exchange, peers_of
 from opwatch_plugins.loop_check.reporter import NAMES
@@ -46,7 +46,7 @@ class Replicas(Check):
         super().__init__(run)
         self._exchange: Exchange | None = None
         self._count, self._last_step = 0, -1
-        self._sentinel: weakref.ref[Tensor] | None = None
+        self._sentinel: Handle | None = None
         self._trail: list[Tensor] = []
         self._gradient = torch.empty(0, device="cpu")
         self._names: dict[int, tuple[int, list[str]]] = {}  # of each note that is on its way
@@ -88,7 +88,9 @@ class Replicas(Check):
         if not named:
             self._sentinel = None
             return
-        self._sentinel = weakref.ref(next(reversed(named.values())))
+        last = next(reversed(named.values()))
+        owners = self.run.weights.lineage(last)
+        self._sentinel = handle_on(owners[0], last) if owners else None
         trail, self._trail = self._trail, []
         layout = zlib.crc32(str([(name, p.shape) for name, p in named.items()]).encode())
         self._names[self._count] = self.context.step, list(named)

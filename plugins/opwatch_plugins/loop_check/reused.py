@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from opwatch.plugin import LossGraph, Step, plain_tensor, version
 from opwatch_plugins.loop_check.graph import leaves_of
+from opwatch_plugins.loop_check.handles import Handle, Identity, handles_in
 from opwatch_plugins.loop_check.probes import checksum_of, values_of
 from opwatch_plugins.loop_check.reporter import NAMES
 from opwatch_plugins.loop_check.run import Check, Run, parameters_of
@@ -23,13 +24,17 @@ _PROBED = 8  # gradients whose values are read; the others are followed on the h
 class _Used:
     """A gradient that an update has used."""
 
-    parameter: weakref.ref[Tensor]
-    gradient: weakref.ref[Tensor]
+    parameter: Handle
+    identity: Identity
     version: int
 
+    def gradient(self) -> Tensor | None:
+        """None once its parameter has another, or none."""
+        gradient = None if (parameter := self.parameter()) is None else parameter.grad
+        return gradient if self.identity.is_of(gradient) else None
+
     def is_kept(self, untouched: bool) -> bool:
-        parameter, gradient = self.parameter(), self.gradient()
-        if parameter is None or gradient is None or parameter.grad is not gradient:
+        if (gradient := self.gradient()) is None:
             return False
         return not untouched or version(gradient) == self.version
 
@@ -62,7 +67,7 @@ class NotZeroed(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._since = weakref.WeakKeyDictionary[Optimizer, _SinceUpdate]()
-        self._sentinels = weakref.WeakKeyDictionary[Optimizer, weakref.ref[Tensor]]()
+        self._sentinels = weakref.WeakKeyDictionary[Optimizer, Handle]()
         # These have had their report. Those clear in a way that takes values to see.
         self._reported, self._costly = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         self._captured = False
@@ -70,27 +75,25 @@ class NotZeroed(Check):
     def after_update(self, optimizer: Optimizer) -> None:
         if self._captured or optimizer in self._reported:
             return
-        checksums, parameters = None, []
+        checksums, used = None, []
         if self.run.looks_at(optimizer):
-            parameters = [p for p in self._accumulating(optimizer) if p.grad is not None]
-            if parameters:
-                self._sentinels[optimizer] = weakref.ref(parameters[-1])
-                checksums = [
-                    (each, checksum_of(each.gradient())) for each in _used(parameters[-2:])
-                ]
+            if used := _used(self._accumulating(optimizer)):
+                self._sentinels[optimizer] = used[-1].parameter
+                checksums = [(each, checksum_of(each.gradient())) for each in used[-2:]]
         elif optimizer not in self._costly and (sentinel := self._sentinels.get(optimizer)):
-            parameters = [p for p in (sentinel(),) if p is not None]
-        if used := _used(parameters):
+            used = _used([sentinel])
+        if used:
             self._since[optimizer] = _SinceUpdate(self.context.step, used, checksums)
 
-    def _accumulating(self, optimizer: Optimizer) -> list[Tensor]:
+    def _accumulating(self, optimizer: Optimizer) -> list[Handle]:
         """Master copies and the like get their gradients by a copy, which needs no clearing."""
         named = self.run.weights.of(optimizer)
         is_sharded = any(hasattr(p, "device_mesh") for p in named.values())
         if not is_sharded and self.run.reached.keys().isdisjoint(named):
             named = {}
         unnamed = (p for p in parameters_of(optimizer) if id(p) in self.run.reached_unnamed)
-        return [*unnamed, *named.values()]
+        handles = handles_in(optimizer)
+        return [handles[id(p)] for p in (*unnamed, *named.values())]
 
     def before_backward(self, graph: LossGraph) -> None:
         for optimizer, since in list(self._since.items()):
@@ -157,9 +160,9 @@ def _reaches(graph: LossGraph, optimizer: Optimizer) -> bool:
     return not set(map(id, own)).isdisjoint(map(id, leaves_of(graph)))
 
 
-def _used(parameters: list[Tensor]) -> list[_Used]:
-    pairs = ((p, p.grad) for p in parameters)
-    return [_Used(weakref.ref(p), weakref.ref(g), version(g)) for p, g in pairs if g is not None]
+def _used(handles: list[Handle]) -> list[_Used]:
+    pairs = ((each, p.grad) for each in handles if (p := each()) is not None)
+    return [_Used(each, Identity(g), version(g)) for each, g in pairs if g is not None]
 
 
 def _is_nonzero(gradient: Tensor | None) -> Tensor:

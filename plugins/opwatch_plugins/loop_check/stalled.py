@@ -23,7 +23,7 @@ class _Stalled(Check):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._trains = False
+        self._is_done = False
         self._count = self._step = 0
         self._source: str | None = None
         self._names: list[str] = []
@@ -31,7 +31,7 @@ class _Stalled(Check):
         self._latest: list[Tensor] = []
 
     def is_resting(self) -> bool:
-        return self._trains
+        return self._is_done
 
     def _note(self, compares_at: int) -> None:
         """The weights are read under way, since the script may have freed them by the end."""
@@ -46,7 +46,7 @@ class _Stalled(Check):
 
     def _if_unchanged(self, message: str, advice: str) -> None:
         count = len(self._first)
-        if self._trains or not count or count != len(self._latest):
+        if self._is_done or not count or count != len(self._latest):
             return
         report = partial(
             self.report,
@@ -79,15 +79,16 @@ class NoBackward(_Stalled):
         self._had_forward |= torch.is_grad_enabled()
 
     def before_backward(self, graph: LossGraph) -> None:
-        self._trains = True
+        self._is_done = True
 
     def after_update(self, optimizer: Optimizer) -> None:
         had_forward, self._had_forward = self._had_forward, False
-        self._trains = self._trains or any(p.grad is not None for p in parameters_of(optimizer))
-        if had_forward and not self._trains and is_learning(optimizer):
+        self._is_done = self._is_done or any(p.grad is not None for p in parameters_of(optimizer))
+        if had_forward and not self._is_done and is_learning(optimizer):
             self._note(compares_at=_LEAST_UPDATES)
             if self._count == _UPDATES:
                 self.finish()
+                self._is_done = True
 
     def finish(self) -> None:
         self._if_unchanged(
@@ -108,16 +109,16 @@ class NoUpdate(_Stalled):
 
     def before_backward(self, graph: LossGraph) -> None:
         self._ask_last()
-        if not self._trains:
+        if not self._is_done:
             self._last = self.context.current_pass
             self._note(compares_at=_LEAST_PASSES)
 
     def before_zero_grad(self, owner: Optimizer | nn.Module) -> None:
         if self._last is not None:  # `Discarded` follows gradients that are cleared
-            self._trains, self._last = True, None
+            self._is_done, self._last = True, None
 
     def before_update(self, step: Step) -> None:
-        self._trains, self._last = True, None
+        self._is_done, self._last = True, None
 
     def finish(self) -> None:
         self._ask_last()
@@ -131,4 +132,4 @@ class NoUpdate(_Stalled):
         """A loop that reads its gradients has a use for them."""
         last, self._last = self._last, None
         if last is not None and (last.dropped or last.gradients_read is not False):
-            self._trains = True
+            self._is_done = True
