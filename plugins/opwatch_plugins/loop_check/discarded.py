@@ -31,7 +31,7 @@ class _Backward:
 
 
 @dataclass
-class _Loss:
+class _Discard:
     """Backward passes whose gradients were cleared with no update in between."""
 
     step: int
@@ -51,10 +51,10 @@ class Discarded(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._unused: list[_Backward] = []
-        self._lost: _Loss | None = None  # since the last update
+        self._lost: _Discard | None = None  # since the last update
         self._last_lost: Pass | None = None  # the loop may yet read its input's gradient
         #: What was lost before each of an optimizer's last updates, while something always was.
-        self._earlier = weakref.WeakKeyDictionary[Optimizer, list[_Loss]]()
+        self._earlier = weakref.WeakKeyDictionary[Optimizer, list[_Discard]]()
         self._backwards = 0
         self._had_update = self._is_done = False
         self._checksums: list[Tensor] | None = None  # of some weights, at the first loss
@@ -134,7 +134,7 @@ class Discarded(Check):
     def _lose(self, source: str | None) -> None:
         unused, self._unused = self._unused, []
         if self._lost is None:
-            self._lost = _Loss(unused[0].step, source, unused[0].source, set())
+            self._lost = _Discard(unused[0].step, source, unused[0].source, set())
             held = self.run.weights.held.values()
             self._lost.unread = not any(map(_has_other_readers, held))
             if not self._had_update:
@@ -171,7 +171,7 @@ class Discarded(Check):
 
         self.read_later([*before, *self._weight_checksums()], judge)
 
-    def _report(self, lost: _Loss, message: str, advice: str, meant: bool = False) -> None:
+    def _report(self, lost: _Discard, message: str, advice: str, meant: bool = False) -> None:
         weights = self.run.weights
         held = [name for name, p in weights.named.items() if id(p) in weights.held]
         names = [name for name in held if name in lost.names] or held

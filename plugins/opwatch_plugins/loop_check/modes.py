@@ -31,7 +31,7 @@ class _Burst:
     step: int
     source: str | None
     paths: list[str]
-    is_custom: bool
+    is_customary: bool
     #: The hashes of its inputs' rows, for each call, and those of the training that follows.
     rows: list[Tensor] = field(default_factory=list)
     trained_rows: list[Tensor] = field(default_factory=list)
@@ -242,8 +242,8 @@ class Modes(Check):
         # A generator's samples are drawn in train mode by custom, and a cumulative average of
         # statistics is how they are computed anew.
         has_rival = any(model.parameters.isdisjoint(each) for each in self._held.values() if each)
-        is_custom = has_rival or any(getattr(each, "momentum", 0) is None for each in layers)
-        return _Burst(self.context.step, self.context.source(), self._paths(layers), is_custom)
+        is_customary = has_rival or any(getattr(each, "momentum", 0) is None for each in layers)
+        return _Burst(self.context.step, self.context.source(), self._paths(layers), is_customary)
 
     def _close_burst(self, model: _Model) -> None:
         burst, model.burst = model.burst, None
@@ -267,7 +267,7 @@ class Modes(Check):
             f"that data, in {_listed(paths)}",
             "Call model.eval() before evaluating, and model.train() afterwards.",
             cause=paths[0],
-            meant=burst.is_custom,
+            meant=burst.is_customary,
             step=burst.step,
             module=paths[0],
             source=burst.source,

@@ -156,7 +156,7 @@ class Check:
         self.run, self.context, self.report = run, run.context, run.reporter.report
 
     def is_resting(self) -> bool:
-        """Whether it can do without its hooks until the next look."""
+        """Whether it can do without its hooks until the next look. At a look, each gets them."""
         return False
 
     def read_later(self, tensors: Iterable[Tensor], arrival: Arrival) -> None:
