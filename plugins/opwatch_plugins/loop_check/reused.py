@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from opwatch.plugin import LossGraph, Step, plain_tensor, version
 from opwatch_plugins.loop_check.graph import leaves_of
+from opwatch_plugins.loop_check.handles import Handle, Identity, handles_in
 from opwatch_plugins.loop_check.probes import checksum_of, values_of
 from opwatch_plugins.loop_check.reporter import NAMES
 from opwatch_plugins.loop_check.run import Check, Run, parameters_of
@@ -23,13 +24,17 @@ _PROBED = 8  # gradients whose values are read; the others are followed on the h
 class _Used:
     """A gradient that an update has used."""
 
-    parameter: weakref.ref[Tensor]
-    gradient: weakref.ref[Tensor]
+    parameter: Handle
+    identity: Identity
     version: int
 
+    def gradient(self) -> Tensor | None:
+        """None once its parameter has another, or none."""
+        gradient = None if (parameter := self.parameter()) is None else parameter.grad
+        return gradient if self.identity.is_of(gradient) else None
+
     def is_kept(self, untouched: bool) -> bool:
-        parameter, gradient = self.parameter(), self.gradient()
-        if parameter is None or gradient is None or parameter.grad is not gradient:
+        if (gradient := self.gradient()) is None:
             return False
         return not untouched or version(gradient) == self.version
 
@@ -42,7 +47,9 @@ class _SinceUpdate:
     checksums: list[tuple[_Used, Tensor]] | None
     #: Flags that all hold if the gradients were kept: they were never zero, and never changed.
     kept: list[Tensor] = field(default_factory=list)
+    #: The backward passes that have reached these gradients, and whether any has run at all.
     backwards: int = 0
+    had_backward: bool = False
 
     def are_unchanged(self) -> list[Tensor]:
         pairs = ((used.gradient(), before) for used, before in self.checksums or ())
@@ -60,7 +67,7 @@ class NotZeroed(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._since = weakref.WeakKeyDictionary[Optimizer, _SinceUpdate]()
-        self._sentinels = weakref.WeakKeyDictionary[Optimizer, weakref.ref[Tensor]]()
+        self._sentinels = weakref.WeakKeyDictionary[Optimizer, Handle]()
         # These have had their report. Those clear in a way that takes values to see.
         self._reported, self._costly = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         self._captured = False
@@ -68,36 +75,37 @@ class NotZeroed(Check):
     def after_update(self, optimizer: Optimizer) -> None:
         if self._captured or optimizer in self._reported:
             return
-        checksums, parameters = None, []
+        checksums, used = None, []
         if self.run.looks_at(optimizer):
-            parameters = [p for p in self._accumulating(optimizer) if p.grad is not None]
-            if parameters:
-                self._sentinels[optimizer] = weakref.ref(parameters[-1])
-                checksums = [
-                    (each, checksum_of(each.gradient())) for each in _used(parameters[-2:])
-                ]
+            if used := _used(self._accumulating(optimizer)):
+                self._sentinels[optimizer] = used[-1].parameter
+                checksums = [(each, checksum_of(each.gradient())) for each in used[-2:]]
         elif optimizer not in self._costly and (sentinel := self._sentinels.get(optimizer)):
-            parameters = [p for p in (sentinel(),) if p is not None]
-        if used := _used(parameters):
+            used = _used([sentinel])
+        if used:
             self._since[optimizer] = _SinceUpdate(self.context.step, used, checksums)
 
-    def _accumulating(self, optimizer: Optimizer) -> list[Tensor]:
+    def _accumulating(self, optimizer: Optimizer) -> list[Handle]:
         """Master copies and the like get their gradients by a copy, which needs no clearing."""
         named = self.run.weights.of(optimizer)
         is_sharded = any(hasattr(p, "device_mesh") for p in named.values())
         if not is_sharded and self.run.reached.keys().isdisjoint(named):
             named = {}
         unnamed = (p for p in parameters_of(optimizer) if id(p) in self.run.reached_unnamed)
-        return [*unnamed, *named.values()]
+        handles = handles_in(optimizer)
+        return [handles[id(p)] for p in (*unnamed, *named.values())]
 
     def before_backward(self, graph: LossGraph) -> None:
         for optimizer, since in list(self._since.items()):
             is_first = not since.backwards
             since.used = [each for each in since.used if each.is_kept(untouched=is_first)]
             if not since.used:
-                if not is_first:
+                if since.had_backward:
                     self._costly.add(optimizer)
                 del self._since[optimizer]
+                continue
+            since.had_backward = True
+            if is_first and not _reaches(graph, optimizer):
                 continue
             if is_first and since.checksums is None:
                 since.used = _used(self._accumulating(optimizer))
@@ -113,6 +121,8 @@ class NotZeroed(Check):
         self._captured = step.captured
         if step.optimizer is None or (since := self._since.pop(step.optimizer, None)) is None:
             return
+        if since.had_backward and not since.backwards:
+            self._costly.add(step.optimizer)  # each of those graphs was searched in vain
         kept = [e.parameter() for e in since.used if e.is_kept(untouched=not since.backwards)]
         if not kept or step.captured or (step.updates_in_backward and not since.backwards):
             return
@@ -142,9 +152,17 @@ class NotZeroed(Check):
             _report_reuse(self, step, since.step, since.backwards, names, source)
 
 
-def _used(parameters: list[Tensor]) -> list[_Used]:
-    pairs = ((p, p.grad) for p in parameters)
-    return [_Used(weakref.ref(p), weakref.ref(g), version(g)) for p, g in pairs if g is not None]
+def _reaches(graph: LossGraph, optimizer: Optimizer) -> bool:
+    """The backward of another model, such as a copy in an inner loop, adds nothing to its own."""
+    own = parameters_of(optimizer)
+    if any(hasattr(p, "device_mesh") for p in own):  # the graph has gathered copies of them
+        return True
+    return not set(map(id, own)).isdisjoint(map(id, leaves_of(graph)))
+
+
+def _used(handles: list[Handle]) -> list[_Used]:
+    pairs = ((each, p.grad) for each in handles if (p := each()) is not None)
+    return [_Used(each, Identity(g), version(g)) for each, g in pairs if g is not None]
 
 
 def _is_nonzero(gradient: Tensor | None) -> Tensor:
@@ -244,7 +262,7 @@ def _report_reuse(
         advice = "Call optimizer.zero_grad() after each optimizer.step()."
         advice = "Call model.zero_grad() after each update." if by_hand else advice
     else:
-        what = "the optimizer stepped again with no backward in between"
+        what = "the optimizer stepped again with no backward through them in between"
         advice = "Call optimizer.step() once for each backward. scaler.step() includes it."
     check.report(
         "gradients_not_zeroed",

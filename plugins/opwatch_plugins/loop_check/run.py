@@ -57,7 +57,7 @@ class Weights:
         """By id, each module with its path."""
         return {id(module): (path, module) for path, module in self._context.named_modules()}
 
-    def lineage(self, parameter: Tensor) -> list[nn.Module]:
+    def lineage(self, parameter: Tensor | nn.Module) -> list[nn.Module]:
         """The module that owns it, and those around that one, up to its model."""
         found: list[nn.Module] = []
         inner: object = parameter
@@ -156,7 +156,7 @@ class Check:
         self.run, self.context, self.report = run, run.context, run.reporter.report
 
     def is_resting(self) -> bool:
-        """Whether it can do without its hooks until the next look."""
+        """Whether it can do without its hooks until the next look. At a look, each gets them."""
         return False
 
     def read_later(self, tensors: Iterable[Tensor], arrival: Arrival) -> None:
