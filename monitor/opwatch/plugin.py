@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from opwatch._torch import process_groups as process_groups
     from opwatch._torch import raw_stream as raw_stream
     from opwatch._torch import tensor_hooks as tensor_hooks
-    from opwatch._torch import version as version
+    from opwatch._torch import tensor_version as tensor_version
     from opwatch.batches.batch import Batch as Batch
     from opwatch.batches.batch import Layout as Layout
     from opwatch.batches.rows import Rows as Rows
@@ -104,8 +104,8 @@ _HOMES = {
     "resident_blocks": "gpu.facts",
     "save_bundle": "bundle.writer",
     "tensor_hooks": "_torch",
+    "tensor_version": "_torch",
     "tensors_in": "tensors.tree",
-    "version": "_torch",
 }
 __all__ = list(_HOMES)
 

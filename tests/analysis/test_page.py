@@ -302,14 +302,16 @@ def test_a_phone(show, failed_run):
         > 300
     )
 
-    before, box = ranges(tab), tab.locator("#timeline-chart .nsewdrag").first.bounding_box()
+    chart = tab.locator("#timeline-chart .nsewdrag").first
+    chart.evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    before, box, scrolled = ranges(tab), chart.bounding_box(), tab.evaluate("scrollY")
     touch = tab.context.new_cdp_session(tab)
     x, y = box["x"] + 200, box["y"] + 100
     assert y < 800
     for at, kind in enumerate(["touchStart", *["touchMove"] * 5, "touchEnd"]):
         points = [{"x": x - 15 * at, "y": y - 40 * at}] * (kind != "touchEnd")
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-    tab.wait_for_function("() => scrollY > 100")
+    tab.wait_for_function(f"() => scrollY > {scrolled} + 100")
     assert ranges(tab) == before
 
 

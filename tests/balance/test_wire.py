@@ -1,6 +1,6 @@
 import enum
 import random
-from collections import UserDict
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,9 +98,9 @@ def test_what_cannot_be_sent_is_named(value, reason):
     assert "'odd'" in obstacle and reason in obstacle
 
 
-class Row(UserDict):
+class Row(deque):
     def __init__(self, x, y):
-        super().__init__(x=x, y=y)
+        super().__init__([x, y])
 
 
 def test_a_container_with_a_constructor_of_its_own_is_named():

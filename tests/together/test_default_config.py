@@ -178,7 +178,7 @@ def a_collator_that_counts_across_workers(watched):
 
 class Clock:
     def __init__(self):
-        self.ticks = 0
+        self.ticks = torch.zeros(())
 
 
 def a_compiled_model_that_advances_a_helper(watched):
@@ -194,6 +194,20 @@ def a_compiled_model_that_advances_a_helper(watched):
     torch.compiler.reset()
     model = torch.compile(Annealed(), backend="eager")
     return fit(model, watched(loader(*samples())), lambda b: F.mse_loss(model(b[0]), b[1]))
+
+
+def a_compiled_model_whose_hook_collects_features(watched):
+    model, features = mlp(), []
+    model[1].register_forward_hook(lambda module, args, output: features.append(output))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager")
+
+    def loss_of(batch):
+        loss = F.mse_loss(compiled(batch[0]), batch[1]) + sum(each.mean() for each in features)
+        features.clear()
+        return loss
+
+    return fit(model, watched(loader(*samples())), loss_of)
 
 
 def a_feature_hook_under_a_scaler_that_overflows(watched):
@@ -276,6 +290,7 @@ SCRIPTS = [
     a_step_that_takes_a_model,
     a_collator_that_counts_across_workers,
     a_compiled_model_that_advances_a_helper,
+    a_compiled_model_whose_hook_collects_features,
     a_feature_hook_under_a_scaler_that_overflows,
     one_model_for_each_fold,
     rare_positives_with_a_high_weight,

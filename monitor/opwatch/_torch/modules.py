@@ -36,6 +36,12 @@ def uncompiled(module: nn.Module, to_call: bool) -> nn.Module:
     return module if inner is None or hooked or "forward" not in vars(module) else inner
 
 
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    forward = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in (*forward, *backward) for hook in table.values()]
+
+
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 

@@ -71,7 +71,7 @@ def whole_value(value: Any) -> torch.Tensor | None:
     return value.detach().reshape(()).clone() if torch.is_tensor(value) else None
 
 
-def version(tensor: torch.Tensor) -> int:
+def tensor_version(tensor: torch.Tensor) -> int:
     """A number that grows with each in-place change, other than one through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
 

@@ -181,10 +181,10 @@ class Arrangement:
         found: list[tuple[bool, Placement]] = []
         by_values = [shown_by_values(rows, call, self._sequence_first) for call in self._calls]
         pairs = list(zip(self._calls, by_values, strict=True))
-        is_given_as_it_is = any(shown and call.builds_graph for call, shown in pairs)
+        given_it = [c.module for c, shown in pairs if shown and c.builds_graph and c.module]
         for call, shown in pairs:
-            if not shown and is_given_as_it_is and call.first.values is not None:
-                # Other data beside the batch's, such as noise or a replay buffer's.
+            if not shown and call.module in given_it and call.first.values is not None:
+                # The model that gets the batch also gets other data, such as a replay buffer's.
                 shown = [Placement.of(call.first, 0, [None] * call.first.shape[0])]
             found += [(call.builds_graph, each) for each in shown or [self._assumed(call, found)]]
         if not self._calls or (rows.ragged and any(None not in each.rows for _, each in found)):

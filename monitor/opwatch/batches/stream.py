@@ -78,7 +78,7 @@ class FetchedBatch:
         self._cloned = clone
 
         def hold(key: str, tensor: Tensor) -> Tensor:
-            self._versions.append((tensor, _torch.version(tensor)))
+            self._versions.append((tensor, _torch.tensor_version(tensor)))
             return tensor.detach().clone() if clone and not tensor.requires_grad else tensor
 
         # A container of the user's may refuse to be rebuilt, and its batch is then not repeated.
@@ -103,7 +103,7 @@ class FetchedBatch:
 
     @property
     def overwritten(self) -> bool:
-        return any(_torch.version(tensor) != version for tensor, version in self._versions)
+        return any(_torch.tensor_version(tensor) != version for tensor, version in self._versions)
 
     @property
     def can_repeat(self) -> bool:

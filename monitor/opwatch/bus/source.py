@@ -59,6 +59,10 @@ def is_users_class(kind: type) -> bool:
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if filename is None:
         return kind.__module__ == "__main__"  # as in a notebook
+    return is_users_file(filename)
+
+
+def is_users_file(filename: str) -> bool:
     return (_kinds[filename] if filename in _kinds else _kind_of(filename)) == _USER
 
 

@@ -53,7 +53,7 @@ def _is_frozen(tensor: Tensor | None) -> bool:
 
 
 def _mark(tensor: Tensor) -> Any:
-    return _torch.version(tensor), tensor.shape, tensor.dtype
+    return _torch.tensor_version(tensor), tensor.shape, tensor.dtype
 
 
 def _has_same_bits(tensor: Tensor, copy: Tensor) -> bool:

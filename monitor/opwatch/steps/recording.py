@@ -39,7 +39,7 @@ class Source(NamedTuple):
     @property
     def intact(self) -> Tensor | None:
         value = self.value
-        return value if value is not None and _torch.version(value) == self.version else None
+        return value if value is not None and _torch.tensor_version(value) == self.version else None
 
 
 class Entry:
@@ -103,7 +103,9 @@ class ClipCall(Entry):
         super().__init__(function, others, source_of, site)
         args, kwargs = self._template
         self._template = ([_HOLE] * len(parameters), *args), kwargs
-        self.sources[:0] = [Source(None, "", each, _torch.version(each)) for each in parameters]
+        self.sources[:0] = [
+            Source(None, "", each, _torch.tensor_version(each)) for each in parameters
+        ]
 
 
 class RootCall(Entry):

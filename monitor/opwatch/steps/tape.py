@@ -318,7 +318,7 @@ class Tape(TorchFunctionMode):
 
         try:
             given = [tensor for _, tensor in tensors_in((args, kwargs))]
-            versions = list(map(_torch.version, given))
+            versions = list(map(_torch.tensor_version, given))
             entry = self._entry(func, args, kwargs)
             if _draws(name):
                 own = [each for each in (*args, *kwargs.values()) if type(each) is torch.Generator]
@@ -338,7 +338,7 @@ class Tape(TorchFunctionMode):
         entry.writes = [
             at
             for at, tensor in enumerate(given)
-            if _torch.version(tensor) != versions[at] or (changes_first and not at)
+            if _torch.tensor_version(tensor) != versions[at] or (changes_first and not at)
         ]
         if entry.writes or sets or any(True for _ in tensors_in(result)):
             self._add(entry, result, given)
@@ -367,7 +367,7 @@ class Tape(TorchFunctionMode):
             self._current().recording.entries.append(entry)
 
     def _source_of(self, tensor: Tensor, keep: bool = False) -> Source:
-        node, version = tensor.grad_fn, _torch.version(tensor)
+        node, version = tensor.grad_fn, _torch.tensor_version(tensor)
         if _torch.is_transformed(tensor):
             return Source(None, "", None, 0, is_cut=True)
         made = self.maker_of(tensor)

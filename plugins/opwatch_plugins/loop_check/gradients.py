@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opwatch.plugin import Op, Step, tensor_hooks, version
+from opwatch.plugin import Op, Step, tensor_hooks, tensor_version
 from opwatch_plugins.loop_check.cuts import Cut, Cuts, Reason
 from opwatch_plugins.loop_check.handles import Handle, handles_in
 from opwatch_plugins.loop_check.membership import FIXED_PART
@@ -180,7 +180,7 @@ class Gradients(Check):
         """A hook may mask a gradient, and one that has been written more than others was zeroed."""
         if watch.updates not in (2, _LEAST):
             return
-        versions = [0 if p.grad is None else version(p.grad) for p in all_]
+        versions = [0 if p.grad is None else tensor_version(p.grad) for p in all_]
         own = set(having.values())
         usual = max((each for at, each in enumerate(versions) if at not in own), default=None)
         blank = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opwatch.plugin import LossGraph, Step, plain_tensor, version
+from opwatch.plugin import LossGraph, Step, plain_tensor, tensor_version
 from opwatch_plugins.loop_check.graph import leaves_of
 from opwatch_plugins.loop_check.handles import Handle, Identity, handles_in
 from opwatch_plugins.loop_check.probes import checksum_of, values_of
@@ -36,7 +36,7 @@ class _Used:
     def is_kept(self, untouched: bool) -> bool:
         if (gradient := self.gradient()) is None:
             return False
-        return not untouched or version(gradient) == self.version
+        return not untouched or tensor_version(gradient) == self.version
 
 
 @dataclass
@@ -162,7 +162,7 @@ def _reaches(graph: LossGraph, optimizer: Optimizer) -> bool:
 
 def _used(handles: list[Handle]) -> list[_Used]:
     pairs = ((each, p.grad) for each in handles if (p := each()) is not None)
-    return [_Used(each, Identity(g), version(g)) for each, g in pairs if g is not None]
+    return [_Used(each, Identity(g), tensor_version(g)) for each, g in pairs if g is not None]
 
 
 def _is_nonzero(gradient: Tensor | None) -> Tensor:

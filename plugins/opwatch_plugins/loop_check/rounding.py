@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from opwatch.plugin import Step, version
+from opwatch.plugin import Step, tensor_version
 from opwatch_plugins.loop_check.probes import sample_of
 from opwatch_plugins.loop_check.reporter import NAMES
 from opwatch_plugins.loop_check.run import Check, Run
@@ -159,7 +159,7 @@ class Rounding(Check):
             if (key := next((each for each in keys if each in trained), None)) is not None:
                 pairs[name] = p, trained[key]
         if chosen := list(pairs.items())[:: len(pairs) // _MAX_TENSORS + 1]:
-            versions = {name: version(pair[0]) for name, pair in chosen}
+            versions = {name: tensor_version(pair[0]) for name, pair in chosen}
             self.read_later(
                 [sample_of(each) for _, pair in chosen for each in pair],
                 partial(self._judge_averages, step.index, versions),
