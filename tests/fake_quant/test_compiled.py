@@ -137,12 +137,14 @@ def test_no_op_returns_a_tuple_which_a_cuda_graph_cannot_take():
     assert {len(op._schema.returns) for op in ops} == {0, 1}
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor_on_a_gpu(mode):
+def test_inductor(mode, device):
+    if (device.type, mode) == ("cpu", "reduce-overhead"):
+        pytest.skip("CUDA graphs need a GPU")
+
     def run(folder, compile):
-        model = compile(with_quantizers(reentrant=False).cuda())
-        return train(folder, plugins(start_step=1), model, batches(6, device="cuda"))
+        model = compile(with_quantizers(reentrant=False).to(device))
+        return train(folder, plugins(start_step=1), model, batches(6, device=device))
 
     expected = run("eager", lambda model: model)
     with inductor_counts() as counts:

@@ -11,7 +11,6 @@ tensors nor copies them in.
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -28,7 +27,6 @@ Gradient = Literal["straight_through", "elementwise"]
 
 _receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
 _numbers = itertools.count(1)
-_latest = threading.local()  # `slope`, on its way from one op to the next
 
 
 class Receiver:
@@ -79,17 +77,13 @@ def _replace(handle: Tensor, note: str, tensor: Tensor, differentiable: bool) ->
 
 
 def _replace_with_slope(handle: Tensor, note: str, tensor: Tensor) -> Tensor:
+    """The result and its derivative, stacked."""
     receiver = _receiver(handle)
     with checkpoints.InGraph(True), _torch.autograd_inside_op():
         leaf = tensor.detach().requires_grad_()
         result = leaf if receiver is None else receiver.replace(note, leaf)
         (slope,) = torch.autograd.grad(result, leaf, torch.ones_like(result))
-    _latest.slope = slope
-    return _like(tensor, result.detach())
-
-
-def _take_slope(result: Tensor) -> Tensor:
-    return _like(result, vars(_latest).pop("slope"))
+    return torch.stack([_like(tensor, result.detach()), slope]).contiguous()
 
 
 def _like(given: Tensor, result: Tensor) -> Tensor:
@@ -132,9 +126,8 @@ _replace_op = _define(
 _replace_with_slope_op = _define(
     "replace_with_slope(Tensor handle, str note, Tensor tensor) -> Tensor",
     _replace_with_slope,
-    lambda handle, note, tensor: torch.empty_like(tensor),
+    lambda handle, note, tensor: tensor.new_empty(2, *tensor.shape),
 )
-_take_slope_op = _define("take_slope(Tensor result) -> Tensor", _take_slope, torch.empty_like)
 
 
 class _Replace(torch.autograd.Function):
@@ -142,9 +135,9 @@ class _Replace(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, handle: Tensor, note: str, sloped: bool) -> Tensor:
         if not sloped:
             return _replace_op(handle, note, tensor.detach(), True)  # type: ignore[no-any-return]
-        result = _replace_with_slope_op(handle, note, tensor.detach())
-        ctx.save_for_backward(_take_slope_op(result))
-        return result  # type: ignore[no-any-return]
+        result, slope = _replace_with_slope_op(handle, note, tensor.detach())
+        ctx.save_for_backward(slope)
+        return torch.empty_like(tensor).copy_(result)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
