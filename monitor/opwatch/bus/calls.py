@@ -127,7 +127,8 @@ class Calls:
                 probe = self.__dict__.get(PROBE)
                 if probe is not None and _torch.is_traced_to_run():
                     return probe.trace(original, self, args, kwargs)
-            if is_compiling() or thread.passing:
+                return original(self, *args, **kwargs)
+            if thread.passing or is_compiling():
                 return original(self, *args, **kwargs)
             # After a graph break, Dynamo would compile our own work along with the module's.
             if (compiler := swap_compiler(None)) is None:

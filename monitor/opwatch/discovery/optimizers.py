@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -31,7 +32,7 @@ def groups_of(optimizer: Optimizer) -> list[list[Tensor]]:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in groups_of(optimizer) for p in group]
+    return list(chain.from_iterable(groups_of(optimizer)))
 
 
 def unwrapped(optimizer: Optimizer) -> list[Optimizer]:

@@ -21,6 +21,7 @@ class GraphFunction(Receiver):
 
     def __init__(self, function: Callable[[Tensor], Tensor], gradient: Gradient) -> None:
         super().__init__()
+        self.handle = self.new_handle()
         self._function, self._gradient = function, gradient
         self._uncompiled = _torch.never_compiled(function)
 

@@ -33,10 +33,12 @@ class Receiver:
     """What the ops call. A `note` is a constant of the graph. Once it is gone, they do nothing."""
 
     def __init__(self) -> None:
-        number = next(_numbers)
-        _receivers[number] = self
+        self.number = next(_numbers)
+        _receivers[self.number] = self
+
+    def new_handle(self) -> Tensor:
         with _torch.outside_inference():
-            self.handle = _handle(number)
+            return _handle(self.number)
 
     def enter(self) -> Receiver | None:
         """The receiver for the other ops of one call. The graph does not keep it alive."""
@@ -62,7 +64,7 @@ def _enter(handle: Tensor, differentiable: bool) -> Tensor:
     with checkpoints.InGraph(differentiable):
         receiver = _receiver(handle)
         entered = None if receiver is None else receiver.enter()
-    return _handle(0) if entered is None else entered.handle.clone()
+    return _handle(0 if entered is None else entered.number)
 
 
 def _show(handle: Tensor, note: str, tensors: list[Tensor]) -> None:
@@ -94,11 +96,13 @@ def _like(given: Tensor, result: Tensor) -> Tensor:
             f"device: got {list(result.shape)}, {result.dtype} on {result.device} "
             f"for {list(given.shape)}, {given.dtype} on {given.device}"
         )
-    promised = torch.empty_like(given)
     shared = result.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
-    if shared or result.storage_offset() or result.stride() != promised.stride():
-        return promised.copy_(result)
-    return result
+    if shared or result.storage_offset():
+        return torch.empty_like(given).copy_(result)
+    if given.is_contiguous() and result.stride() == given.stride():
+        return result
+    promised = torch.empty_like(given)
+    return result if result.stride() == promised.stride() else promised.copy_(result)
 
 
 _library = torch.library.Library("opwatch", "FRAGMENT")

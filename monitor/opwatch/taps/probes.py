@@ -45,6 +45,7 @@ class Probe(Receiver):
 
     def __init__(self, probes: Probes, module: nn.Module, path: str) -> None:
         super().__init__()
+        self.handle = self.new_handle()
         self._probes, self._module, self._path = probes, weakref.ref(module), path
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -53,6 +53,8 @@ class QuantizerCall:
     def run(self, x: Tensor) -> Tensor:
         """The quantized tensor."""
         check_tensor(x)
+        if not torch.is_grad_enabled():  # as inside a compiled graph, which passes gradients itself
+            return as_one_op(self.compute, x)[0]
         result: Tensor = _StraightThrough.apply(x, self)
         return result
 
