@@ -1,6 +1,6 @@
 """What nan_check costs, beside the other ways to look for a NaN.
 
-python benchmarks/nan_check.py [scan] [every_op] [replay] [diagnosis]
+python benchmarks/nan_check.py [scan] [every_op] [replay] [diagnosis] [--beside TREE]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import statistics
 import warnings
 from contextlib import contextmanager
 
+import released
 import torch
 from timing import interleaved, now, show, unwatched, watched
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +24,12 @@ from opwatch.scan.scanner import Scanner
 
 def checked(decide="now", **options):
     return watched({"sample_id": "id", "decide": decide, "plugins": {"nan_check": options}})
+
+
+def earlier(package, **options):
+    """No variant, or that of an earlier version."""
+    config = {"sample_id": "id", "plugins": {"nan_check": options}}
+    return {package.__version__: watched(config, package)} if package else {}
 
 
 class DoesNothing(TorchDispatchMode):
@@ -99,8 +106,8 @@ def show_extras(workload, variant):
         print(f"  extra waits a step {ours[0] - base[0]:.2f}, memory {ours[1] - base[1]:.1f} MiB")
 
 
-def every_op(workloads, rounds):
-    ours = {
+def every_op(workloads, rounds, steps, package):
+    ours = earlier(package) | {
         "every_op": checked(),
         "the yardstick": yardstick,
         "a mode that does nothing": lambda _: DoesNothing(),
@@ -111,7 +118,7 @@ def every_op(workloads, rounds):
         "isfinite().all()": lambda _: IsFinite(),
     }
     for name, workload in workloads():
-        times = interleaved(workload, {"unwatched": unwatched} | ours, rounds, 10, warm_up=3)
+        times = interleaved(workload, {"unwatched": unwatched} | ours, rounds, steps, warm_up=3)
         show(name, times)
         print(f"  every_op has {times['the yardstick'] / times['every_op']:.3f} of the yardstick")
         show("", interleaved(workload, {"unwatched": unwatched} | others, 1, steps=2, warm_up=1))
@@ -147,9 +154,10 @@ def diagnosis_seconds(workload, **options):
         return now() - start - healthy
 
 
-def replay(workloads, rounds):
+def replay(workloads, rounds, steps, package):
     ours = {when: checked(when, mode="replay", action="skip") for when in ("now", "late")}
-    variants, counters = {"unwatched": unwatched} | ours, torch._dynamo.utils.counters
+    variants = {"unwatched": unwatched} | earlier(package, mode="replay", action="skip") | ours
+    counters = torch._dynamo.utils.counters
 
     def graphs():
         return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
@@ -157,7 +165,7 @@ def replay(workloads, rounds):
     for name, workload in workloads():
         workload.step(workload.batch)
         before = graphs()
-        show(name, interleaved(workload, variants, rounds, steps=12, warm_up=4))
+        show(name, interleaved(workload, variants, rounds, steps, warm_up=4))
         print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
         show_extras(workload, ours["late"])
         if name in STANDARD:
@@ -187,7 +195,10 @@ def main():
     parser.add_argument("parts", nargs="*", default=["scan", "every_op", "replay", "diagnosis"])
     parser.add_argument("--workloads", nargs="+", choices=ALL)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=12, help="timed in each round")
+    parser.add_argument("--beside", type=released.load, help="the source of another version")
     args = parser.parse_args()
+    timing = args.rounds, args.steps, args.beside
     print(torch.cuda.get_device_name() if FULL_SIZE else DEVICE, "torch", torch.__version__)
     warnings.filterwarnings("ignore", "Anomaly Detection")
 
@@ -196,8 +207,8 @@ def main():
 
     parts = {
         "scan": scan,
-        "every_op": lambda: every_op(workloads, args.rounds),
-        "replay": lambda: replay(lambda: workloads(ALL), args.rounds),
+        "every_op": lambda: every_op(workloads, *timing),
+        "replay": lambda: replay(lambda: workloads(ALL), *timing),
         "diagnosis": lambda: diagnosis(workloads, args.rounds),
     }
     for part in args.parts:

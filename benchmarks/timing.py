@@ -15,14 +15,14 @@ def unwatched(workload):
     return nullcontext()
 
 
-def watched(config):
+def watched(config, package=opwatch):
     """The variant that runs under a monitor of `config`, in a run folder that is thrown away."""
 
     @contextmanager
     def variant(workload):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"run_dir": folder, **config}
-            monitor = opwatch.Monitor(settings, workload.model, workload.optimizer)
+            monitor = package.Monitor(settings, workload.model, workload.optimizer)
             with redirect_stderr(io.StringIO()):  # only the greeting; warnings still show
                 monitor.__enter__()
             try:
@@ -43,7 +43,7 @@ def seconds_a_step(workload, variant, steps, warm_up):
     """`variant(workload)` is a context manager. If it gives a monitor, batches go through that."""
     with variant(workload) as monitor:
         batches = [workload.batch] * (warm_up + steps)
-        if isinstance(monitor, opwatch.Monitor):
+        if hasattr(monitor, "batches"):
             batches = monitor.batches(batches)
         for number, batch in enumerate(batches):
             if number == warm_up:
