@@ -116,7 +116,7 @@ class Runtime:
             models,
             optimizers,
         )
-        self._moves = RowMoves()
+        self._moves = RowMoves(lambda: bool(self.bus.calls.stack))
         self._measurer = Measurer(self.bus.suspended, self.warn_once)
         self.rerunner = Rerunner(
             self.machine,

@@ -81,3 +81,22 @@ def test_rows_that_are_put_back_keep_their_names(value, device):
 @pytest.mark.parametrize("value", [1e6, -1])
 def test_other_data_with_as_many_rows_is_not_taken_for_the_batch(value):
     assert named(packed_and_put_back, value, "cpu", beside=True) == []
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_targets_that_follow_a_sorted_input_keep_their_names_and_mixed_ones_do_not(mixes):
+    torch.manual_seed(0)
+    model, x = nn.Linear(3, 1), torch.randn(STEPS, ROWS, 3)
+    y = x[..., :1] + 0.3 * torch.randn(STEPS, ROWS, 1)
+    y[BAD_STEP, BAD_ROW] = 1000
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    with opwatch.Monitor(None, model, optimizer) as monitor:
+        for inputs, targets in monitor.batches(list(zip(x, y, strict=True))):
+            optimizer.zero_grad()
+            order = torch.randperm(ROWS)
+            out = model(0.3 * inputs + 0.7 * inputs[order] if mixes else inputs[order])
+            F.mse_loss(out, targets[order]).backward()
+            optimizer.step()
+    [problem] = read_events(monitor.run_dir, "problem")
+    assert problem["kind"] == ("bad_batch" if mixes else "bad_sample")
+    assert mixes or problem["samples"] == [BAD_ROW]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -238,6 +239,7 @@ def one_model_for_each_fold(watched):
 def rare_positives_with_a_high_weight(watched, compiled=False):
     x, y = samples(4096)
     model, positive = mlp(), (y > 2.7).float()
+    positive[[330, 700]] = 1  # early, while little is known of the tail
     weight = (1 - positive).sum() / positive.sum()
 
     def loss_of(batch):
@@ -381,6 +383,13 @@ def test_a_checkpoint_is_not_kept_alive():
         memory = weakref.ref(saved["0.weight"].untyped_storage())
         del saved
         assert memory() is None
+
+
+def test_a_discarded_model_is_not_kept_alive():
+    with opwatch.Monitor():
+        weight = weakref.ref(mlp().to(torch.float64)[0].weight)
+        gc.collect()
+        assert weight() is None
 
 
 def test_a_loaders_iterator_outlives_the_monitor():

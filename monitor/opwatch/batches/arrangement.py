@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -25,12 +26,20 @@ _MAX_INPUTS = 6
 _MAX_CALLS_WITH_VALUES = 8
 
 
+class Permuted(IntEnum):
+    """What the loop puts into another order after the model has got its input."""
+
+    NOTHING = 0
+    #: Data outside the model, either to match an input that was sorted too, or as in mixup.
+    TARGETS = 1
+    ROWS = 2
+
+
 class Evidence:
     """What a pass keeps so that its samples can be named. Keeping it never waits for a GPU."""
 
-    def __init__(self, is_permuted: Callable[[], bool] = bool) -> None:
-        #: Whether the loop moves the rows after the model has got them.
-        self.is_permuted = is_permuted
+    def __init__(self, permuted: Callable[[], Permuted] = lambda: Permuted.NOTHING) -> None:
+        self.permuted = permuted
         self.calls: list[CallInputs] = []
         self._fields: dict[str, Held] | None = None
         self._counts = Counter[bool]()
@@ -75,7 +84,7 @@ class Evidence:
                 made[id(tensor)] = copy(shrunk(tensor))
             return made[id(tensor)]
 
-        other = Evidence(self.is_permuted)
+        other = Evidence(self.permuted)
         other._fields = _mapped(self.fields(batch), once)
         other.calls = [replace(c, inputs=_mapped(c.inputs, once)) for c in self.calls if calls]
         return other
@@ -95,7 +104,7 @@ class Arrangement:
         self._calls = [replace(c, inputs=_mapped(c.inputs, on_host)) for c in evidence.calls]
         fields = _mapped(evidence.fields(batch), on_host)
         self._sequence_first = any(call.has_sequence_first_layer for call in self._calls)
-        self._is_permuted = evidence.is_permuted()
+        self._permuted = evidence.permuted()
         self._has_batch = batch is not None and bool(fields or batch.size or batch.origin.draws)
         own = next((c for c in reversed(self._calls) if c.first.shape[0] == size), None)
         if own is not None and not self._has_batch:
@@ -160,6 +169,17 @@ class Arrangement:
         return all(known and self._rows.is_one_sample(list({at, *known})) for at, known in rounds)
 
     @cached_property
+    def _is_permuted(self) -> bool:
+        if self._permuted is Permuted.TARGETS:
+            return not any(shown for call, shown in self._by_values if call.builds_graph)
+        return self._permuted is Permuted.ROWS
+
+    @cached_property
+    def _by_values(self) -> list[tuple[CallInputs, list[Placement]]]:
+        """Each call, with where its inputs have the batch's values."""
+        return [(c, shown_by_values(self._rows, c, self._sequence_first)) for c in self._calls]
+
+    @cached_property
     def _is_in_doubt(self) -> bool:
         """Nothing but the order of the axes counts the samples, and a layer has another order."""
         has_tokens = any(Placement.of(each, 0, ()).tokens for each in self._rows.fields.values())
@@ -179,8 +199,7 @@ class Arrangement:
         """Of the inputs of each call, with whether it builds a graph."""
         rows, size = self._rows, self._rows.size
         found: list[tuple[bool, Placement]] = []
-        by_values = [shown_by_values(rows, call, self._sequence_first) for call in self._calls]
-        pairs = list(zip(self._calls, by_values, strict=True))
+        pairs = self._by_values
         given_it = [c.module for c, shown in pairs if shown and c.builds_graph and c.module]
         for call, shown in pairs:
             if not shown and call.module in given_it and call.first.values is not None:

@@ -6,11 +6,13 @@ model's input has them, and nothing but the ops shows that.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from opwatch.batches.arrangement import Permuted
 from opwatch.bus.listener import OpListener
 
 _PASSES, _MOST = 3, 64
@@ -20,17 +22,19 @@ _SORTS = "sort", "sort.stable", "topk"
 class _Move(NamedTuple):
     order: Tensor
     is_differentiated: bool
+    is_in_model: bool
 
 
 class RowMoves:
     """It listens in a run's first passes, and reads what it heard when a sample is to be named."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_in_model: Callable[[], bool]) -> None:
+        self._is_in_model = is_in_model
         self._listener = OpListener(("index.Tensor", "index_select", *_SORTS), self._hear)
         self._passes: list[list[_Move]] = []
         self._left = _PASSES
         self._rows: int | None = None  # of the pass that is being heard
-        self._permutes = False
+        self._found = Permuted.NOTHING
 
     def begin(self, rows: int | None) -> None:
         """At a model call that trains."""
@@ -44,11 +48,11 @@ class RowMoves:
             self._rows = None
             self._listener.stop()
 
-    def permutes(self) -> bool:
+    def permuted(self) -> Permuted:
         """It waits for the GPU."""
-        self._permutes = self._permutes or any(map(_leaves_permuted, self._passes))
+        self._found = max([self._found, *map(_left_permuted, self._passes)])
         self._passes = self._passes[-1:] if self._rows is not None else []
-        return self._permutes
+        return self._found
 
     def _hear(self, name: str, given: dict[str, Any], result: Any) -> None:
         source, moves = given["self"], self._passes[-1]
@@ -61,15 +65,16 @@ class RowMoves:
         if len(orders) == 1 and orders[0].shape == (self._rows,) and len(moves) < _MOST:
             is_of_rows = self._rows in source.shape[:2] and orders[0].dtype != torch.bool
             if is_of_rows and torch.is_grad_enabled():
-                moves.append(_Move(orders[0], source.requires_grad))
+                moves.append(_Move(orders[0], source.requires_grad, self._is_in_model()))
 
 
-def _leaves_permuted(moves: list[_Move]) -> bool:
-    """Unless the last move undoes the first, as padding a packed sequence does."""
+def _left_permuted(moves: list[_Move]) -> Permuted:
+    """The last move may undo the first, as padding a packed sequence does."""
     listed = [(move, move.order.tolist()) for move in moves]
     real = [(move, o) for move, o in listed if o != sorted(o) == list(range(len(o)))]
-    if not real:
-        return False
+    if not any(move.is_differentiated or move.is_in_model for move, _ in real):
+        return Permuted.TARGETS if real else Permuted.NOTHING
     (first, there), (last, back) = real[0], real[-1]
     is_inverse = [there[at] for at in back] == sorted(there)
-    return not (is_inverse and last.is_differentiated and last.order is not first.order)
+    is_undone = is_inverse and last.is_differentiated and last.order is not first.order
+    return Permuted.NOTHING if is_undone else Permuted.ROWS

@@ -170,7 +170,7 @@ class Pass:
         if is_first := not self.call_count or self.batch is not batch:
             size = None if batch is None else batch.size
             self.batch, self.size = batch, size if arguments else size or self.size
-            self._evidence, self._has_trained = Evidence(moves.permutes), False
+            self._evidence, self._has_trained = Evidence(moves.permuted), False
         self._arrangement = None
         if arguments is None:
             return

@@ -313,7 +313,8 @@ class Tape(TorchFunctionMode):
         is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
         if name in _NEVER or sets not in (False, "grad", "requires_grad") or is_collective:
             return func(*args, **kwargs)
-        if _torch.transforms_are_active():
+        is_set_up = not self._has_trained and args and isinstance(args[0], nn.Parameter)
+        if _torch.transforms_are_active() or (is_set_up and not torch.is_grad_enabled()):
             return func(*args, **kwargs)
 
         try:

@@ -123,7 +123,8 @@ class Track:
         if loss is None or found.usual_loss is None or loss < 1.5 * found.usual_loss:
             return False
         rest = sizes[: -max(len(sizes) // 8, 1)].sum() / max(sizes.sum(), 1e-300)
-        return bool(rest < 0.5 and loss * rest < found.loss_limit / 2)
+        margin = 1 if scores.class_weight > 1 else 2  # Class weights are known to make a tail.
+        return bool(rest < 0.5 and loss * rest < found.loss_limit / margin)
 
     def is_aftermath(self, found: Assessment, spikes: bool) -> bool:
         """Whether a climb of the loss explains this step, or spikes whose updates were applied."""
