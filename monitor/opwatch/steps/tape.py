@@ -313,8 +313,7 @@ class Tape(TorchFunctionMode):
         is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
         if name in _NEVER or sets not in (False, "grad", "requires_grad") or is_collective:
             return func(*args, **kwargs)
-        is_set_up = not self._has_trained and args and isinstance(args[0], nn.Parameter)
-        if _torch.transforms_are_active() or (is_set_up and not torch.is_grad_enabled()):
+        if _torch.transforms_are_active():
             return func(*args, **kwargs)
 
         try:
@@ -341,6 +340,9 @@ class Tape(TorchFunctionMode):
             for at, tensor in enumerate(given)
             if _torch.tensor_version(tensor) != versions[at] or (changes_first and not at)
         ]
+        is_of_weight = not self._has_trained and given and isinstance(given[0], nn.Parameter)
+        if is_of_weight and (entry.writes or not entry.grad_enabled):
+            return result  # A model is being built or moved, and may yet be discarded.
         if entry.writes or sets or any(True for _ in tensors_in(result)):
             self._add(entry, result, given)
         return result
