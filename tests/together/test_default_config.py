@@ -415,6 +415,6 @@ def test_the_profiler_may_record_stacks():
     import opwatch, torch
     with opwatch.Monitor(), torch.profiler.profile(with_stack=True) as profile:
         torch.nn.Linear(2, 2)(torch.ones(1, 2)).sum().backward()
-    assert any("Linear" in event.name for event in profile.events())
+    assert any("addmm" in event.name for event in profile.events())
     """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
