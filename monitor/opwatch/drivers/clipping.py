@@ -14,7 +14,7 @@ from torch.nn import utils
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opwatch import _torch
-from opwatch.bus.source import find_site
+from opwatch.bus.source import Site, find_site
 from opwatch.discovery.optimizers import parameters_of
 from opwatch.distributed.groups import is_distributed
 from opwatch.drivers.protocol import Core
@@ -81,15 +81,15 @@ class Clipping:
                 norm = utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         with core.tape.lifted():
             result = original(parameters, *args, **kwargs)
-        with core.bus.suspended():
-            site = find_site(sys._getframe(), None)
-            core.tape.clipped(original, parameters, (args, kwargs), result, site)
         shards, limit = core.models.shards, given["clip_value" if by_value else "max_norm"]
         if gives_l2 and norm is None:  # Of an engine's shards it gives only this rank's norm.
             is_partial = shards.holds(parameters[0]) and is_distributed()
             norm = None if is_partial else result
-        if not any(engine.hides_gradients for engine in core.models.engines):
-            self._note(shards.shown(parameters), limit, norm, self._is_scaled(parameters))
+        with core.bus.suspended():
+            site = find_site(sys._getframe(), None)
+            core.tape.clipped(original, parameters, (args, kwargs), result, site)
+            if not any(engine.hides_gradients for engine in core.models.engines):
+                self._note(shards.shown(parameters), limit, norm, self._is_scaled(parameters), site)
         return result
 
     def by_fsdp1(self, original: Any, fsdp: Any, max_norm: float, norm_type: float = 2.0) -> Any:
@@ -107,15 +107,18 @@ class Clipping:
                     shown = core.models.shards.shown(list(fsdp.parameters()))
                     self._of_fsdp1[fsdp] = core.models.generation, shown
                 is_scaled = self._is_scaled(fsdp.parameters())
-            self._note(shown, max_norm, norm if float(norm_type) == 2 else None, is_scaled)
+                l2 = norm if float(norm_type) == 2 else None
+                self._note(shown, max_norm, l2, is_scaled, find_site(sys._getframe(), None))
         return norm
 
-    def _note(self, shown: list[Tensor], limit: Any, norm: Any, is_scaled: bool) -> None:
-        with self._core.bus.suspended():
-            assert self._core.machine.step is not None
-            last, site = self._core.machine.step.passes[-1], find_site(sys._getframe(1), None)
-            scale = last.loss_scale if is_scaled else None
-            last.clips.append(Clip(shown, limit, _torch.whole_value(norm), scale, site))
+    def _note(
+        self, shown: list[Tensor], limit: Any, norm: Any, is_scaled: bool, site: Site
+    ) -> None:
+        """Inside a suspension."""
+        assert self._core.machine.step is not None
+        last = self._core.machine.step.passes[-1]
+        scale = last.loss_scale if is_scaled else None
+        last.clips.append(Clip(shown, limit, _torch.whole_value(norm), scale, site))
 
     def _is_scaled(self, parameters: Iterable[Tensor]) -> bool:
         if self.scaler is None or not self.scaler.is_enabled():
