@@ -135,9 +135,8 @@ class Divergence:
         after = [each.loss for each in blocks[turn + 1 :]]
         peak = max(after[:3])
         mixes = self._best.mix or 0, blocks[-1].mix or 0
-        is_new_stage = (level <= peak < start and after[-1] <= peak) or max(mixes) > 1.5 * min(
-            mixes
-        )
+        is_reweighted = max(mixes) > 1.5 * min(mixes)
+        is_new_stage = is_reweighted or (level <= peak < start and after[-1] <= peak)
         since = blocks[max(min(at, turn - 10), 0) :]
         moved = {name: found for name in SIGNALS if (found := _onset(since, name)) is not None}
         ordered = dict(sorted(moved.items(), key=lambda item: item[1][0]))

@@ -42,6 +42,8 @@ class Assessment:
     is_tail: bool = False
     #: The other samples' losses are usual.
     rest_is_usual: bool = True
+    #: It trains weights that no step at the usual level has.
+    trains_others: bool = False
 
     @property
     def loss_spikes(self) -> bool:
@@ -70,9 +72,8 @@ class Track:
         self._spike: tuple[int, float, float | None] | None = None
         self._last_spike = -_AFTERSHOCKS
         self._onsets = deque[int](maxlen=2)  # the steps at which the last spikes began
-        self._trained: set[int] = (
-            set()
-        )  # the ids of the weights that steps at the usual level train
+        #: The ids of the weights that steps at the usual level train.
+        self._trained: set[int] = set()
 
     def limits(self, signals: Signals, tokens: int | None = None) -> Assessment:
         """It reads nothing from the GPU. A small batch, such as an epoch's last, is noisier."""
@@ -82,10 +83,11 @@ class Track:
         loss, norm = self.loss, self.norm
         # The gradient of a likelihood or of a policy's loss has bursts in a healthy run.
         norm_limit = norm.limit(noisier * (_SWINGS if loss.is_signed else 1))
-        limits = loss.limit(noisier), norm_limit
-        if self._trained and not self._trained.issuperset(_trained_by(signals)):
-            limits = math.inf, math.inf  # another task, with a head and a level of its own
-        return Assessment(signals, loss.usual, norm.usual, *limits)
+        found = Assessment(signals, loss.usual, norm.usual, loss.limit(noisier), norm_limit)
+        found.trains_others = not self._trained.issuperset(_trained_by(signals))
+        if self._trained and found.trains_others:  # another task, with a level of its own
+            found.loss_limit = found.norm_limit = math.inf
+        return found
 
     def assess(self, signals: Signals) -> Assessment:
         """It reads the results of the forward passes, and not yet the gradient norm."""
@@ -132,8 +134,8 @@ class Track:
         if self.divergence.is_under_way(step):
             return True
         is_routine = len(self._onsets) == 2 and step - self._onsets[0] <= _ROUTINE
-        is_climbing = self.divergence.is_climbing(found.usual_loss or -math.inf)
-        if not found.far and (is_routine or is_climbing):
+        usual = found.usual_loss or -math.inf
+        if not found.far and (is_routine or self.divergence.is_climbing(usual)):
             return True
         since = step - self._last_spike
         if self._spike is None or not 0 <= since <= _AFTERSHOCKS:
@@ -157,7 +159,8 @@ class Track:
             if signals.step - self._last_spike > 2 and not found.far:
                 self._onsets.append(signals.step)
             self._last_spike = signals.step
-        if not self._trained or (signals.loss or 0) <= 1.3 * abs(found.usual_loss or math.inf):
+        is_usual = (signals.loss or 0) <= 1.3 * abs(found.usual_loss or math.inf)
+        if found.trains_others and (is_usual or not self._trained):
             self._trained.update(_trained_by(signals))
         if signals.loss is not None:
             self.had_loss_at = signals.step
