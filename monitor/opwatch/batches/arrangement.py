@@ -199,12 +199,7 @@ class Arrangement:
         """Of the inputs of each call, with whether it builds a graph."""
         rows, size = self._rows, self._rows.size
         found: list[tuple[bool, Placement]] = []
-        pairs = self._by_values
-        given_it = [c.module for c, shown in pairs if shown and c.builds_graph and c.module]
-        for call, shown in pairs:
-            if not shown and call.module in given_it and call.first.values is not None:
-                # The model that gets the batch also gets other data, such as a replay buffer's.
-                shown = [Placement.of(call.first, 0, [None] * call.first.shape[0])]
+        for call, shown in self._by_values:
             found += [(call.builds_graph, each) for each in shown or [self._assumed(call, found)]]
         if not self._calls or (rows.ragged and any(None not in each.rows for _, each in found)):
             found.append((True, Placement(0, range(size))))  # such as a value for each graph
@@ -214,6 +209,10 @@ class Arrangement:
         """For an input that is computed from the batch, which seldom changes the rows' order."""
         first, rows = call.first, self._rows
         count = first.shape[0]
+        given_it = [c.module for c, shown in self._by_values if shown and c.builds_graph]
+        if first.values is not None and call.module is not None and call.module in given_it:
+            # The model that gets the batch also gets other data, such as a replay buffer's.
+            return Placement.of(first, 0, [None] * count)
         for _, each in reversed(earlier) if first.values is None else ():
             if first.shape[each.axis :][:1] == (len(each.rows),) and None not in each.rows:
                 return Placement.of(first, each.axis, each.rows)

@@ -159,9 +159,7 @@ class Judge:
                 self._give_up(damage)
                 self.let_through |= standing == Standing.HARMLESS and not lasting
             return
-        action, note = self._action(step, standing, lasting)
-        if not lasting and step is not None and self._is_spared(step, damage):
-            action, note = "warn", "the loss scaler withholds the update, so training goes on"
+        action, note = self._action(step, standing, lasting, damage)
         self.reported_step = self._context.step
         finding = None
         if rank == self._context.rank:
@@ -257,8 +255,12 @@ class Judge:
         has_patience = self.warnings_in_a_row < config.max_skips
         return all(_share(step, passes and has_patience and step.overflowed))
 
-    def _action(self, step: Step | None, standing: int, lasting: bool) -> tuple[str, str]:
+    def _action(
+        self, step: Step | None, standing: int, lasting: bool, damage: Sequence[Damage]
+    ) -> tuple[str, str]:
         action = self._config.action
+        if not lasting and step is not None and self._is_spared(step, damage):
+            return "warn", "the loss scaler withholds the update, so training goes on"
         if standing == Standing.LEFT_OUT:
             return "warn", "the config leaves this out of the check, so it is only a warning"
         if action != "skip":
