@@ -87,17 +87,14 @@ def two_attempts(rank, world):
 
 def main(target):
     from helpers.gloo_ranks import run_ranks
+    from helpers.support import hide_folders
 
     target.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         run_ranks(2, two_attempts)
         shutil.copytree("run", target / "run", ignore=shutil.ignore_patterns(".*"))
         shutil.copy("monitor.pt", target)
-    for log in target.glob("run/*.jsonl"):
-        text = log.read_text(encoding="utf-8")
-        for folder in Path(scratch).resolve(), Path(__file__).resolve().parent:
-            text = text.replace(str(folder), "/project")
-        log.write_text(text, encoding="utf-8")
+    hide_folders(target.glob("run/*.jsonl"), scratch)
 
 
 if __name__ == "__main__":

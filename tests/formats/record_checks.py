@@ -47,17 +47,16 @@ def train(batches, saved=None):
 
 
 def main(target):
+    from helpers.support import hide_folders
+
     target.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         torch.save(train(data()[:SAVED_BEFORE]), "checkpoint.pt")
         shutil.copytree("run", target / "run", ignore=shutil.ignore_patterns(".*"))
         shutil.copy("checkpoint.pt", target)
-    for file in target.rglob("*.json*"):
-        text = file.read_text(encoding="utf-8")
-        for folder in Path(scratch).resolve(), Path(__file__).resolve().parent:
-            text = text.replace(str(folder), "/project")
-        file.write_text(text, encoding="utf-8")
+    hide_folders(target.rglob("*.json*"), scratch)
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).resolve().parent.parent))
     main(Path(sys.argv[1]).resolve())

@@ -18,3 +18,12 @@ def read_events(run_dir, event=None):
         for line in path.read_text(encoding="utf-8").splitlines()
     ]
     return [e for e in events if event in (None, e["event"])]
+
+
+def hide_folders(files, scratch):
+    """A recorded sample names /project, and not the folders in which it was made."""
+    for file in files:
+        text = file.read_text(encoding="utf-8")
+        for folder in Path(scratch).resolve(), ROOT / "tests/formats":
+            text = text.replace(str(folder), "/project")
+        file.write_text(text, encoding="utf-8")
