@@ -129,6 +129,31 @@ def run_once_in_order(op: Any) -> Callable[..., Any]:
     return call
 
 
+def skip_dispatcher(op: Any, run: Callable[..., Any]) -> None:
+    """Let a compiled graph call `run`, which implements `op`, in a third of the time.
+
+    The op's first argument is a tensor, which a tracer replaces with a subclass.
+    """
+    dispatched, modes, is_profiled = (
+        op._op,
+        _C._len_torch_dispatch_stack,
+        _C._autograd._profiler_enabled,
+    )
+
+    @not_compiled_itself
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_plain = not kwargs and type(args[0]) is torch.Tensor
+        if not is_plain or torch.is_grad_enabled() or modes() or is_profiled():
+            return dispatched(*args, **kwargs)
+        compiler = swap_compiler(None)
+        try:
+            return run(*args)
+        finally:
+            swap_compiler(compiler)
+
+    op._op = call
+
+
 def around_backend(around: Callable[[Any, Callable[[], Any]], Any]) -> tuple[Any, str, Any]:
     """What to replace to have `around(graph, compile)` give the code for each captured graph."""
     owner = import_module("torch._dynamo.output_graph").OutputGraph

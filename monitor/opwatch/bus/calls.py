@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from opwatch import _torch
+from opwatch.bus.headroom import with_headroom
 from opwatch.bus.source import LEAF_CODE, NOWHERE, Site, find_site
 from opwatch.bus.suspension import ThreadState
 from opwatch.discovery.models import Member, Models
@@ -116,7 +117,7 @@ class Calls:
 
     def replacement(self, original: Callable[..., Any], roots: RootListener) -> Callable[..., Any]:
         """What stands in for `nn.Module.__call__`. Compiled code keeps it after we have left."""
-        thread, stack, models = self.thread, self.stack, self.models
+        calls, thread, stack, models = self, self.thread, self.stack, self.models
         is_compiling, swap_compiler = torch.compiler.is_compiling, _torch.swap_compiler
         is_dynamo = torch.compiler.is_dynamo_compiling
 
@@ -130,12 +131,13 @@ class Calls:
                 return original(self, *args, **kwargs)
             if thread.passing or is_compiling():
                 return original(self, *args, **kwargs)
+            runner = run_detailed if calls.detailed and not stack else run
             # After a graph break, Dynamo would compile our own work along with the module's.
             if (compiler := swap_compiler(None)) is None:
-                return run(original, self, args, kwargs)
+                return runner(original, self, args, kwargs)
             try:
                 invoke = partial(_torch.call_with_compiler, compiler, original)
-                return run(invoke, self, args, kwargs)
+                return runner(invoke, self, args, kwargs)
             finally:
                 swap_compiler(compiler)
 
@@ -192,4 +194,5 @@ class Calls:
                 roots.forward_ended(token, output)
             return output
 
+        run_detailed = with_headroom(run)
         return __call__

@@ -20,17 +20,24 @@ class TensorIndex:
         self.slots: list[Slot] = []
         #: Each tensor once, by its first path. One that another model has taken gets a `'`.
         self.named: dict[str, Tensor] = {}
-        self._views, seen = [], set()
+        #: A tensor's name -> its paths that differ from that: it is tied, or its name has a `'`.
+        self.other_paths: dict[str, list[str]] = {}
+        self._views = []
+        names: dict[int, str] = {}
         for prefix, table in tables:
             self._views.append(table.values())
             for name, tensor in table.items():
                 self.slots.append((table, name, tensor))
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    key = prefix + name
+                if tensor is None:
+                    continue
+                path = key = prefix + name
+                if id(tensor) not in names:
                     while key in self.named:
                         key += "'"
-                    self.named[key] = tensor
+                    names[id(tensor)], self.named[key] = key, tensor
+                    if key == path:
+                        continue
+                self.other_paths.setdefault(names[id(tensor)], []).append(path)
         self._tensors = [tensor for _, _, tensor in self.slots]
 
     def is_current(self) -> bool:

@@ -169,13 +169,17 @@ class Models:
 
     def shown_parameters(self) -> dict[str, Tensor]:
         """What plugins see: the model's own names, and shards for what an engine holds."""
-        if not self.shards:
-            return self.parameters()
+        return self.shown(buffers=False).named.copy()
+
+    def shown(self, buffers: bool) -> TensorIndex:
+        """The buffers, or the `shown_parameters`. Do not change it."""
+        if buffers or not self.shards:
+            return self._index(buffers)
         self.shards.update()
         real = self._index(buffers=False)
         if self._shown is None or self._shown[0] is not real:
             self._shown = real, TensorIndex(self._own_tables(buffers=False))
-        return self._shown[1].named.copy()
+        return self._shown[1]
 
     def buffers(self, written_parameters: bool = False) -> dict[str, Tensor]:
         buffers = self._index(buffers=True).named.copy()
@@ -202,22 +206,7 @@ class Models:
         paths = [
             p + name for p, table in tables for name, t in table.items() if t is not None or buffers
         ]
-        return [*paths, *self.other_paths(buffers)]
-
-    def other_paths(self, buffers: bool) -> dict[str, list[str]]:
-        """A tensor's name -> the paths that differ from it: it is tied, or its name has a `'`."""
-        paths: dict[int, list[str]] = {}
-        for prefix, table in self._own_tables(buffers):
-            for name, tensor in table.items():
-                if tensor is not None:
-                    paths.setdefault(id(tensor), []).append(prefix + name)
-        named: dict[str, list[str]] = {}
-        for own_paths in paths.values():
-            key = own_paths[0]
-            while key in named:
-                key += "'"
-            named[key] = own_paths[1:] if key == own_paths[0] else own_paths
-        return {key: others for key, others in named.items() if others}
+        return [*paths, *self.shown(buffers).other_paths]
 
     def buffer_slots(self) -> list[Slot]:
         """With the frozen parameters that the forward pass writes. Do not change the list."""

@@ -113,7 +113,9 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(name, _torch.never_compiled(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"opwatch::{name}", fake, lib=_library)
-    return _torch.run_once_in_order(getattr(torch.ops.opwatch, name).default)
+    op = getattr(torch.ops.opwatch, name).default
+    _torch.skip_dispatcher(op, run)
+    return _torch.run_once_in_order(op)
 
 
 _enter_op = _define(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from opwatch import _torch
@@ -20,15 +20,15 @@ class Call:
 
 class Numbering:
     def __init__(self) -> None:
-        self._counts: Counter[tuple[bool, str]] = Counter()
+        self._counts: dict[tuple[bool, str], int] = {}
         self._checkpointed: dict[str, CheckpointLog[Call]] = defaultdict(CheckpointLog)
 
     def restart_evaluation(self) -> None:
-        self._counts = Counter({key: n for key, n in self._counts.items() if key[0]})
+        self._counts = {key: n for key, n in self._counts.items() if key[0]}
 
     def next(self, name: str, batch: Batch | None, training: bool) -> Call:
-        number = self._counts[training, name]
-        self._counts[training, name] = number + 1
+        number = self._counts.get(key := (training, name), 0)
+        self._counts[key] = number + 1
         return Call(number, batch, training)
 
     def call(self, name: str, batch: Batch | None, training: bool) -> Call:

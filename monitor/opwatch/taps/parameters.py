@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -141,7 +141,7 @@ class Parameters:
         if (call := earlier.get((reader, name))) is None or _torch.current_node() is not None:
             current = self._current
             call = self._numbering().call(f"read {name}", current.batch, current.training)
-            earlier[reader, name] = replace(call, recomputed=True)
+            earlier[reader, name] = Call(call.number, call.batch, call.training, recomputed=True)
         for tap in taps:
             value = transforms.change(tap, name, "", value, call, self._bus)
         return value

@@ -178,19 +178,20 @@ class Taps:
     def before_update(self, weights: Callable[[], Sequence[Tensor]], scale: Any) -> None:
         """`weights` gives those of the update. Their gradients include `scale`, if any."""
         if taps := self._watching["param_grad"]:
-            tied, updated = self._models.other_paths(buffers=False), set(map(id, weights()))
-            for path, parameter in self._models.shown_parameters().items():
-                gradient = parameter.grad if id(parameter) in updated else None
-                if gradient is not None and watches.wanting(taps, path, tied):
-                    gradient = self._models.shards.gradient_of(parameter, scale)
-                    watches.show_named(taps, {path: gradient}, self._number, tied)
+            shown, updated = self._models.shown(buffers=False), set(map(id, weights()))
+            having = {
+                path: weight
+                for path, weight in shown.named.items()
+                if id(weight) in updated and weight.grad is not None
+            }
+            read = partial(self._models.shards.gradient_of, scale=scale)
+            watches.show_named(taps, having, self._number, shown.other_paths, read)
 
     def after_update(self) -> None:
-        models = self._models
-        for kind, tensors in ("param", models.shown_parameters), ("buffer", models.buffers):
+        for kind in ("param", "buffer"):
             if taps := self._watching[kind]:
-                tied = models.other_paths(buffers=kind == "buffer")
-                watches.show_named(taps, tensors(), self._number, tied)
+                shown = self._models.shown(buffers=kind == "buffer")
+                watches.show_named(taps, shown.named, self._number, shown.other_paths)
 
     def _on_op(self, op: Op) -> None:
         taps = [tap for tap in self._watching["op"] if tap.selector.matches(op.name)]

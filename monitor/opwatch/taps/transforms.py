@@ -85,6 +85,11 @@ def change_gradients(
 
 def tensors_of(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
     """Like `parts`, but a pick that holds several tensors gives each of them."""
+    if tap.selector.pick is None and type(value) is dict and len(value) == 1:
+        ((key, only),) = value.items()
+        if type(only) is Tensor:
+            yield str(key), name_of(tap.selector.kind, path), only
+            return
     for key, name, part in parts(tap, path, value):
         for inner, tensor in tensors_in(part):
             yield (dotted(key, inner), f"{name}.{inner}", tensor) if inner else (key, name, tensor)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opwatch import _torch
+from opwatch.bus.headroom import with_headroom
 from opwatch.taps.numbering import Call
 from opwatch.taps.selected import Selected, Tap, name_of, parts
 from opwatch.tensors.containers import is_keyed_jagged
@@ -58,19 +59,24 @@ def _is_ragged(size: int | None, value: Any) -> bool:
     return listed or is_keyed_jagged(value)
 
 
-def wanting(taps: Iterable[Tap], path: str, tied: Tied) -> list[Tap]:
-    """A tensor has one name, and is selected by that or by any of its paths."""
-    if path in tied:
-        return [tap for tap in taps if any(map(tap.selector.matches, (path, *tied[path])))]
-    return [tap for tap in taps if tap.selector.matches(path)]
-
-
+@with_headroom
 def show_named(
-    taps: Iterable[Tap], values: Mapping[str, Any], number: Callable[[str], Call], tied: Tied
+    taps: Iterable[Tap],
+    values: Mapping[str, Any],
+    number: Callable[[str], Call],
+    tied: Tied,
+    read: Callable[[Any], Any] | None = None,
 ) -> None:
+    """A tensor has one name, and is selected by that or by any of its `tied` paths.
+
+    `read` gives what is shown for a value that is selected.
+    """
     for path, value in values.items():
-        if found := wanting(taps, path, tied):
-            name = name_of(found[0].selector.kind, path)
-            call = number(name)
-            for tap in found:
-                show(tap, name, value, call)
+        name = None
+        for tap in taps:
+            matches = tap.selector.matches
+            if matches(path) or (path in tied and any(map(matches, tied[path]))):
+                if name is None:
+                    name = name_of(tap.selector.kind, path)
+                    call, shown = number(name), value if read is None else read(value)
+                show(tap, name, shown, call)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from opwatch_plugins.tensor_stats import row
 from opwatch_plugins.tensor_stats.records import Records
+from opwatch_plugins.tensor_stats.sources import Mask, Sources
 from opwatch_plugins.tensor_stats.trends import NormTrend, Symptom
 
 PATIENCE = 5  # recorded steps in a row: a layer that starts at zero is not dead
@@ -19,8 +18,6 @@ UNCHANGED_STEPS = 10
 VANISHED_SHARE, VANISHED_RMS, EXPLODED_RMS = 1e-6, 1e-10, 1e4
 FLOAT16_MAX = 65504.0
 TIGHT = FLOAT16_MAX / 4
-
-Mask = NDArray[np.bool_]
 
 
 class Streaks:
@@ -45,33 +42,6 @@ class Streaks:
         return due
 
 
-class _StepArrays:
-    """The records of a step as arrays."""
-
-    def __init__(self, records: Records, rank: int) -> None:
-        names, kinds, _, dtypes, shapes, sizes, *_ = zip(*records.sources, strict=True)
-        self.records, self.stats = records, records.statistics
-        self.names, self.kinds = np.array(names, object), np.array(kinds)
-        self.numel = np.array(sizes)
-        self.floats = np.array([dtype.is_floating_point for dtype in dtypes]) & (self.numel > 0)
-        self.half = np.array([dtype is torch.float16 for dtype in dtypes])
-        # Some biases have no gradient but rounding noise, so vectors prove nothing.
-        self.matrices = np.array([len(shape) > 1 for shape in shapes]) & self.floats
-        # A later shard of an embedding may hold nothing but rows that are never looked up.
-        self.conclusive = (self.numel >= [math.prod(shape) for shape in shapes]) if rank else True
-
-    def of(self, *kinds: str) -> Mask:
-        return np.isin(self.kinds, kinds)
-
-    def first_parts(self, among: Mask) -> Mask:
-        """Of records that differ only in their `#part`, those of the first part."""
-        first: dict[str, str] = {}
-        kept = among.copy()
-        names = self.names[among].tolist()
-        kept[among] = [first.setdefault(name.partition("#")[0], name) == name for name in names]
-        return kept
-
-
 class LayerChecks:
     def __init__(self, must_move: Callable[[], set[str]], rank: Callable[[], int]) -> None:
         """`must_move` names the parameters that cannot stay as they are in a healthy run."""
@@ -83,16 +53,15 @@ class LayerChecks:
         self._first_rows: dict[str, tuple[bytes, int] | None] = {}  # None: settled either way
 
     def see(self, records: Records, applied: bool, converged: bool) -> Iterator[Symptom]:
-        step = _StepArrays(records, self._rank())
         with np.errstate(all="ignore"):
-            yield from self._gradients(step, converged)
-            yield from self._dead_layers(step, converged)
-            yield from self._headroom(step)
+            yield from self._gradients(records, converged)
+            yield from self._dead_layers(records, converged)
+            yield from self._headroom(records)
         if applied:
-            yield from self._unchanged(step)
+            yield from self._unchanged(records)
 
-    def _gradients(self, step: _StepArrays, converged: bool) -> Iterator[Symptom]:
-        stats, scale = step.stats, step.records.loss_scale
+    def _gradients(self, records: Records, converged: bool) -> Iterator[Symptom]:
+        step, stats, scale = records.sources, records.statistics, records.loss_scale
         if scale is not None and (stats["num_inf"] + stats["num_nan"])[step.of(*self.norms)].any():
             return  # a GradScaler finds its scale by overflowing
         l2 = np.where(stats["num_inf"] > 0, np.inf, stats["l2"])
@@ -108,6 +77,7 @@ class LayerChecks:
             if symptom and not rose:
                 rose = True
                 yield symptom
+            # Some biases have no gradient but rounding noise, so vectors prove nothing.
             if (mask & step.matrices).any() and not converged:
                 largest = rms[mask & step.matrices].max()
                 vanished |= mask & (rms > 0) & (rms < VANISHED_SHARE * largest)
@@ -122,23 +92,25 @@ class LayerChecks:
             message = f"gradients stay as small as {value:.3g} (root mean square) in {_list(names)}"
             yield Symptom("vanishing_gradients", message, names, value)
 
-    def _dead_layers(self, step: _StepArrays, converged: bool) -> Iterator[Symptom]:
+    def _dead_layers(self, records: Records, converged: bool) -> Iterator[Symptom]:
+        step, zeros = records.sources, records.statistics["num_zero"]
         # What a module returns beside its result, such as T5's position bias, may be all zeros.
-        among = step.first_parts(step.of("module") & step.floats & (step.numel > 1))
+        among = step.results
         if not converged:
-            among |= step.of("param_grad") & step.matrices & step.conclusive
-        if names := self._dead.see(step.names, among, step.stats["num_zero"] == step.numel):
+            among = among | (step.of("param_grad") & step.matrices & self._conclusive(step))
+        if names := self._dead.see(step.names, among, zeros == step.numel):
             message = f"nothing but zeros for {PATIENCE} recorded steps in {_list(names)}"
             yield Symptom("dead_layer", message, names)
 
-    def _headroom(self, step: _StepArrays) -> Iterator[Symptom]:
+    def _headroom(self, records: Records) -> Iterator[Symptom]:
+        step, stats = records.sources, records.statistics
         among = step.floats & ~step.of("loss", "batch")
-        if step.records.loss_scale is not None:  # it keeps gradients near the limit on purpose
+        if records.loss_scale is not None:  # it keeps gradients near the limit on purpose
             among &= ~step.of("grad", "param_grad", "op")
-        low = step.stats["min"]
+        low = stats["min"]
         # An attention mask adds the lowest number of its dtype, or something like -1e9.
         masked = np.where(step.half, low < -0.99 * FLOAT16_MAX, low <= -1e9)
-        sizes = np.fmax(step.stats["max"], np.where(masked, 0, -low))
+        sizes = np.fmax(stats["max"], np.where(masked, 0, -low))
         tight = among & (sizes > TIGHT)
         # A wider dtype is in no danger yet, so it must have grown to this size.
         for at in np.flatnonzero(tight & ~step.half):
@@ -151,13 +123,13 @@ class LayerChecks:
             message = f"values reach {value:.5g} in {_list(names)}; float16 ends at 65504"
             yield Symptom("float16_headroom", message, names, value, FLOAT16_MAX)
 
-    def _unchanged(self, step: _StepArrays) -> Iterator[Symptom]:
-        names = []
-        for at in np.flatnonzero(step.of("param") & step.floats & step.conclusive).tolist():
+    def _unchanged(self, records: Records) -> Iterator[Symptom]:
+        step, names = records.sources, []
+        for at in np.flatnonzero(step.of("param") & step.floats & self._conclusive(step)).tolist():
             name = step.names[at]
             if name in self._first_rows and self._first_rows[name] is None:
                 continue
-            words = step.records.rows[at, : row.FIRST_BIN].tobytes()
+            words = records.rows[at, : row.FIRST_BIN].tobytes()
             first, steps = self._first_rows.get(name) or (words, 0)
             waiting = words == first and steps < UNCHANGED_STEPS
             self._first_rows[name] = (first, steps + 1) if waiting else None
@@ -167,6 +139,10 @@ class LayerChecks:
         if names := [name for name in names if name in must_move]:
             message = f"no change over {UNCHANGED_STEPS} recorded updates in {_list(names)}"
             yield Symptom("unchanged_parameter", message, names)
+
+    def _conclusive(self, step: Sources) -> Mask | bool:
+        """A later shard of an embedding may hold nothing but rows that are never looked up."""
+        return step.whole if self._rank() else True
 
 
 def _list(names: list[str]) -> str:

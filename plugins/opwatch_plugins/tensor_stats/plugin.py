@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from opwatch import OpwatchError, hookimpl
@@ -190,7 +189,7 @@ class TensorStats:
 
     def _report(self, done: _Pending) -> None:
         sources, rows = done.scans.sources, done.scans.rows()
-        statistics = row.statistics(rows, np.array([source.numel for source in sources]))
+        statistics = row.statistics(rows, sources.numel)
         loss_scale = None if done.loss_scale is None else float(done.loss_scale.wait())
         where = (done.step, done.first_position, done.training, loss_scale)
         records = Records(*where, sources, rows, statistics, self._config.fingerprint)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from opwatch_plugins.tensor_stats import row
-from opwatch_plugins.tensor_stats.scanner import Scanned
+from opwatch_plugins.tensor_stats.sources import Sources
 
 SCHEMA_VERSION = 1
 SCHEMA = pa.schema(
@@ -44,43 +44,40 @@ class Records:
     first_position: int  # a step with evaluation in it comes in several pieces
     training: bool
     loss_scale: float | None
-    sources: list[Scanned]
+    sources: Sources
     rows: NDArray[np.int64]
     statistics: row.Columns
     fingerprint: bool
 
     def events(self) -> Iterator[dict[str, Any]]:
-        columns = {n: c if isinstance(c, list) else c.tolist() for n, c in self._columns().items()}
-        for values in zip(*columns.values(), strict=True):
-            yield dict(zip(columns, values, strict=True))
+        columns = self.sources.columns | self._columns()
+        names = [name for name in SCHEMA.names if name in columns or name == "loss_scale"]
+        listed = (columns.get(name, [None] * len(self.sources)) for name in names)
+        for values in zip(*(c if isinstance(c, list) else c.tolist() for c in listed), strict=True):
+            yield dict(zip(names, values, strict=True))
 
     def table(self, attempt: int, rank: int) -> pa.Table:
         count = len(self.sources)
         run = {
-            "schema_version": SCHEMA_VERSION,
-            "attempt": attempt,
-            "step": self.step,
-            "rank": rank,
+            "schema_version": np.full(count, SCHEMA_VERSION, np.int32),
+            "attempt": np.full(count, attempt, np.int32),
+            "step": np.full(count, self.step),
+            "rank": np.full(count, rank, np.int32),
         }
-        columns = {name: np.full(count, value) for name, value in run.items()} | self._columns()
-        return pa.table([columns.get(name, [None] * count) for name in SCHEMA.names], schema=SCHEMA)
+        columns = run | self.sources.arrays(SCHEMA) | self._columns()
+        arrays = [columns[f.name] if f.name in columns else pa.nulls(count, f.type) for f in SCHEMA]
+        return pa.Table.from_arrays(arrays, schema=SCHEMA)
 
     def _columns(self) -> dict[str, Any]:
+        """Those that change from step to step, unless they are null."""
         count = len(self.sources)
-        names, kinds, calls, dtypes, shapes, sizes, *_ = map(list, zip(*self.sources, strict=True))
-        spelt = {dtype: str(dtype).removeprefix("torch.") for dtype in set(dtypes)}
         columns: dict[str, Any] = {
             "position": np.arange(count) + self.first_position,
-            "name": names,
-            "kind": kinds,
-            "call": calls,
             "training": np.full(count, self.training),
-            "loss_scale": [self.loss_scale] * count,
-            "dtype": [spelt[dtype] for dtype in dtypes],
-            "shape": [list(shape) for shape in shapes],
-            "numel": sizes,
             **self.statistics,
         }
+        if self.loss_scale is not None:
+            columns["loss_scale"] = np.full(count, self.loss_scale)
         if self.fingerprint:
             columns["fingerprint"] = row.fingerprints(self.rows)
         if self.rows.shape[1] > row.FIRST_BIN:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,28 +12,16 @@ from numpy.typing import NDArray
 from opwatch.plugin import Context, Readout, Slots
 from opwatch_plugins.tensor_stats import reference, row
 from opwatch_plugins.tensor_stats.kernel import Launcher
+from opwatch_plugins.tensor_stats.sources import Scanned, Sources
 
 _HOST = -1  # what `get_device()` gives off the GPU
-
-
-class Scanned(NamedTuple):
-    """What a record is about."""
-
-    name: str
-    kind: str
-    call: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    numel: int  # the real numbers that were read
-    device: int
-    row: int  # among its device's rows, of which a launch that failed leaves one unused
 
 
 @dataclass(frozen=True)
 class Scans:
     """Scans in execution order, whose rows may still be on their way from the GPUs."""
 
-    sources: list[Scanned]
+    sources: Sources
     width: int
     on_host: list[NDArray[np.int64]]
     readouts: dict[int, Readout]
@@ -45,8 +32,7 @@ class Scans:
     def rows(self) -> NDArray[np.int64]:
         """Waits."""
         rows = np.empty((len(self.sources), self.width), np.int64)
-        devices = np.array([source.device for source in self.sources])
-        numbers = np.array([source.row for source in self.sources])
+        devices, numbers = self.sources.devices, self.sources.rows
         if self.on_host:
             rows[devices == _HOST] = self.on_host
         for device, readout in self.readouts.items():
@@ -60,12 +46,13 @@ class StatsScanner:
         self._context, self._extras = context, (histogram, fingerprint)
         self._width = row.width(histogram)
         self._gpus: dict[int, tuple[Slots, Launcher]] = {}
-        self._sources: list[Scanned] = []
+        self._scanned: list[Scanned] = []
+        self._last = Sources([])
         self._on_host: list[NDArray[np.int64]] = []
         self._lock = threading.Lock()  # backward runs on a thread for each GPU
 
     def __len__(self) -> int:
-        return len(self._sources)
+        return len(self._scanned)
 
     def add(
         self, name: str, kind: str, call: int, tensor: torch.Tensor, values: torch.Tensor
@@ -82,18 +69,19 @@ class StatsScanner:
                 slots, launcher = self._gpus.get(device) or self._open(values.device)
                 number = launcher.rows_taken
                 launcher.scan(values, slots)
-            self._sources.append(Scanned(name, kind, call, dtype, shape, size, device, number))
+            self._scanned.append((name, kind, call, dtype, shape, size, device, number))
 
     def collect(self) -> Scans:
         """Everything since the last call. Never waits."""
         with self._lock:
-            sources, on_host, self._sources, self._on_host = self._sources, self._on_host, [], []
-            devices = {source.device for source in sources} - {_HOST}
+            scanned, on_host, self._scanned, self._on_host = self._scanned, self._on_host, [], []
             readouts = {}
-            for device in devices:
-                slots, launcher = self._gpus[device]
-                readouts[device], launcher.rows_taken = slots.collect(), 0
-        return Scans(sources, self._width, on_host, readouts)
+            for device, (slots, launcher) in self._gpus.items():
+                if launcher.rows_taken:
+                    readouts[device], launcher.rows_taken = slots.collect(), 0
+        if scanned != self._last.scanned:
+            self._last = Sources(scanned)
+        return Scans(self._last, self._width, on_host, readouts)
 
     def _open(self, device: torch.device) -> tuple[Slots, Launcher]:
         launcher = Launcher(device, *self._extras, self._context.empty)
