@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from opwatch.scan.norms import GradientNorms
-from opwatch.scan.overwrite import overwrite_if
-from opwatch.scan.table import TensorTable
+from opwatch.scan.overwrite import overwrite_if, save
+from opwatch.scan.table import MAX_ROWS, TensorTable
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.complex64]
 
@@ -45,9 +45,24 @@ def test_tensors_are_overwritten_only_if_the_flag_is_set(zeroes, device):
     targets += [torch.arange(5, device=device), torch.ones(3, dtype=torch.bool, device=device)]
     before, sources = [each.clone() for each in targets], [each.flip(0) for each in targets]
     given = [] if zeroes else sources
-    plan = TensorTable(floats=False).plan(targets, sources=[each.data_ptr() for each in given])
+    plan = TensorTable(floats=False).plan(targets, spares=[each.data_ptr() for each in given])
     overwrite_if(torch.zeros((), device=device), plan, given)
     torch.testing.assert_close(targets, before, rtol=0, atol=0)
     overwrite_if(torch.ones((), device=device), plan, given)
     expected = list(map(torch.zeros_like, targets)) if zeroes else sources
     torch.testing.assert_close(targets, expected, rtol=0, atol=0)
+
+
+def test_more_tensors_than_one_launch_takes_are_saved_and_measured(device):
+    rng = random.Random(0)
+    tensors = [random_tensor(rng, device).contiguous() for _ in range(20)]
+    tensors += [torch.full((3,), float(at), device=device) for at in range(2 * MAX_ROWS)]
+    spares = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in tensors]
+    addresses = [each.data_ptr() for each in spares]
+    save(TensorTable(floats=False).plan(tensors, spares=addresses), spares)
+    torch.testing.assert_close(spares, tensors, rtol=0, atol=0)
+    table = TensorTable()
+    for moved in tensors, spares:
+        found = GradientNorms(moved, table.plan(moved)).wait()[20:]
+        assert found == pytest.approx([math.sqrt(3) * at for at in range(2 * MAX_ROWS)])
+        tensors[-1].zero_()

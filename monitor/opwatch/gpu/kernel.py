@@ -134,6 +134,9 @@ class Kernel:
 
         return launch
 
+    def is_loaded(self, index: int) -> bool:
+        return index in self._loaded
+
     def _load(self, device: int) -> tuple[Any, int, int, Any]:
         cupy = import_cupy()
         with cupy.cuda.Device(device):

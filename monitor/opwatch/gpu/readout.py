@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Generic, Protocol, TypeVar
 
 import torch
+
+from opwatch import _torch
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ class Readout:
         if not tensor.is_cuda:
             return cls(tensor.clone())
         host = tensor.to("cpu", non_blocking=True)  # PyTorch pins this memory.
-        return cls(host, torch.cuda.current_stream(tensor.device).record_event())
+        return cls(host, mark(tensor.get_device()))
 
     @property
     def nbytes(self) -> int:
@@ -33,13 +36,30 @@ class Readout:
 
     def ready(self) -> bool:
         """Whether `wait` would return at once."""
-        return self._copied is None or self._copied.query()
+        if (copied := self._copied) is not None and copied.query():
+            self._copied = None
+        return self._copied is None
 
     def wait(self) -> torch.Tensor:
         """Wait for the copy, and return the CPU tensor."""
-        if self._copied is not None and not self._copied.query():
-            self._copied.synchronize()
-        return self._host.cpu()  # Only CUDA tensors are moved ahead of the wait.
+        if (copied := self._copied) is not None and not self.ready():
+            copied.synchronize()
+            self._copied = None
+        # Only CUDA tensors are moved ahead of the wait.
+        return self._host if self._host.is_cpu else self._host.cpu()
+
+
+def mark(device: int) -> torch.cuda.Event:
+    """An event at the end of the GPU's current stream."""
+    event = torch.cuda.Event()
+    event.record(_stream(device, _torch.raw_stream(device)))
+    return event
+
+
+@lru_cache(maxsize=64)
+def _stream(device: int, handle: int) -> torch.cuda.Stream:
+    """Asking for the object takes longer than recording on it."""
+    return torch.cuda.current_stream(device)
 
 
 class _Arriving(Protocol):

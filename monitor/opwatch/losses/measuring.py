@@ -22,7 +22,7 @@ from opwatch.batches.batch import Batch
 from opwatch.batches.inputs import Placement
 from opwatch.batches.samples import PACKING_KEYS, Sample
 from opwatch.bus.suspension import Suspension
-from opwatch.gpu.readout import Readout
+from opwatch.gpu.readout import Readout, mark
 from opwatch.losses import compiled
 from opwatch.losses.eager import Found, Reductions
 from opwatch.losses.owners import Owners
@@ -66,7 +66,7 @@ class Measurement:
         number: int,
         fail: Callable[[Exception], None],
     ) -> None:
-        self._order, self._fail, self._devices = order, fail, set[torch.device]()
+        self._order, self._fail, self._devices = order, fail, set[int]()
         self._terms = [on_host(each.weighted, self._copy) for each in found]
         #: The gradient that has reached each term's node, and under -1 the one above them all.
         self.gradients: dict[int, Readout] = {}
@@ -87,7 +87,7 @@ class Measurement:
         is_masked = any(each.term.is_hand_written for each in self._terms)
         has_labels = is_masked and labels and labels.values is not None and not labels.is_float
         self._labels = self._copy(labels.values) if has_labels else None  # type: ignore[union-attr, arg-type]
-        self._copied = [torch.cuda.current_stream(each).record_event() for each in self._devices]
+        self._copied = list(map(mark, self._devices))
         self._read: dict[bool, SampleLosses | None] = {}
 
     def ready(self) -> bool:
@@ -159,7 +159,7 @@ class Measurement:
     def _copy(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cuda:
             return tensor.detach().to("cpu", copy=True)
-        self._devices.add(tensor.device)
+        self._devices.add(tensor.get_device())
         return tensor.detach().to("cpu", non_blocking=True)
 
     def _labels_of(self, whole: Batch) -> Batch:

@@ -15,8 +15,8 @@ from opwatch import _torch
 from opwatch.discovery.index import Slot
 from opwatch.discovery.models import Models
 from opwatch.gpu.budget import Budget
-from opwatch.scan.overwrite import overwrite_if
-from opwatch.scan.table import TensorTable
+from opwatch.scan.overwrite import overwrite_if, save
+from opwatch.scan.table import TablePlan, TensorTable, is_compiled
 
 _form = attrgetter("shape", "dtype", "device")
 
@@ -36,17 +36,23 @@ class BufferSnapshot:
         self._plain: list[Tensor] = []
         self._marks: Any = None
         self._pairs: list[tuple[list[Tensor], list[Tensor]]] = []  # copies, and their buffers
-        self._restorer: Callable[[Tensor], None] | None = None
+        self._spares: list[Tensor] = []  # the copies of the plain ones
+        self._devices: set[torch.device] | None = None  # None unless a table can hold them all
+        self._plan: TablePlan | None = None
 
-    @torch.no_grad()
     def take(self) -> None:
         listed = self._models.buffer_slots()
-        if not self._is_unchanged(listed):
+        if not (is_settled := self._is_unchanged(listed)):
             self._list(listed)
         self._slots, self._generation = listed.copy(), self._models.generation
         del self._copies[len(listed) :]
-        for copies, buffers in self._pairs:
-            _torch.copy_all(copies, buffers)
+        # Buffers that change their place at every step would need a new table each time.
+        if is_settled and self._devices and all(map(is_compiled, self._devices)):
+            save(self._planned(), self._spares)
+        elif self._pairs:
+            with torch.no_grad():
+                for copies, buffers in self._pairs:
+                    _torch.copy_all(copies, buffers)
         for at in range(len(listed)) if len(self._plain) < len(listed) else ():
             if self._signature[at] is None:
                 self._copies[at] = _clone(listed[at][2])
@@ -56,16 +62,18 @@ class BufferSnapshot:
 
         None if the step has replaced or resized one, or one is of a form that needs the host.
         """
-        if not self._is_unchanged(self._models.buffer_slots()):
+        if self._devices is None or not self._devices <= {device}:
             return None
-        if self._restorer is None:
-            copies = [copy for copy in self._copies if copy is not None]
-            fits = all(each.device == device and each.is_contiguous() for each in self._plain)
-            if fits and len(copies) == len(self._plain):
-                sources = list(map(Tensor.data_ptr, copies))
-                plan = TensorTable(floats=False).plan(self._plain, sources=sources)
-                self._restorer = partial(overwrite_if, targets=plan, sources=copies)
-        return self._restorer
+        has_others = sum(copy is not None for copy in self._copies) > len(self._plain)
+        if has_others or not self._is_unchanged(self._models.buffer_slots()):
+            return None
+        return partial(overwrite_if, targets=self._planned(), spares=self._spares)
+
+    def _planned(self) -> TablePlan:
+        if self._plan is None:
+            spares = list(map(Tensor.data_ptr, self._spares))
+            self._plan = TensorTable(floats=False).plan(self._plain, spares=spares)
+        return self._plan
 
     def _is_unchanged(self, listed: list[Slot]) -> bool:
         before = self._listed
@@ -81,9 +89,13 @@ class BufferSnapshot:
         signature = [_form(t) if _is_plain(t) else None for t in tensors]
         if signature != self._signature:
             self._allocate(signature)
-        self._listed, self._plain, self._restorer = listed, list(filter(_is_plain, tensors)), None
+        self._listed, self._plain, self._plan = listed, list(filter(_is_plain, tensors)), None
         self._marks = _marks(self._plain)
         self._pairs = [(copies, [tensors[at] for at in own]) for copies, own in self._groups]
+        kept = zip(self._copies, signature, strict=False)
+        self._spares = [copy for copy, form in kept if form is not None and copy is not None]
+        is_dense = all(each.is_contiguous() for each in self._plain)
+        self._devices = {each.device for each in self._plain} if is_dense else None
 
     def add(self, slot: Slot, copy: Tensor) -> None:
         """Add what has turned out to be a buffer, with the values that it had at `take`."""

@@ -1,4 +1,4 @@
-"""Overwrites tensors if a flag on their device is set, so that the host need not know."""
+"""Saves tensors, and overwrites them if a flag on their device is set, without the host."""
 
 from __future__ import annotations
 
@@ -10,11 +10,19 @@ from torch import Tensor
 from opwatch.scan.table import TablePlan
 
 
-def overwrite_if(flag: Tensor, targets: TablePlan, sources: Sequence[Tensor] = ()) -> None:
-    """`sources` are those that the plan was made with, laid out like it. Without any, it zeroes."""
+def save(tensors: TablePlan, spares: Sequence[Tensor]) -> None:
+    """`spares` are those that the plan was made with, laid out like its tensors."""
+    for rows in tensors.on_gpus:
+        rows.save()
+    for at in tensors.others:
+        spares[at].copy_(tensors.values[at].detach())
+
+
+def overwrite_if(flag: Tensor, targets: TablePlan, spares: Sequence[Tensor] = ()) -> None:
+    """Without `spares`, it zeroes."""
     for rows in targets.on_gpus:
         rows.restore_if(flag)
     for at in targets.others:
         values = targets.values[at].data
-        source = sources[at] if sources else values.new_zeros(())
+        source = spares[at] if spares else values.new_zeros(())
         values.copy_(torch.where(flag != 0, source, values))

@@ -5,33 +5,45 @@ typedef unsigned int u32;
 
 constexpr int THREADS = 256;
 constexpr u64 CHUNK_BYTES = 1 << 17;
+constexpr int MAX_ROWS = 480;  // a launch takes 4 KiB of parameters
 
 enum Format { F32, F16, BF16, F64 };
 
 struct Row {
-  u64 address, bytes;
+  u64 bytes;
   u64 format, tolerated;  // a bit each for NaN, +inf and -inf
   u64 position;           // in the caller's list
-  u64 source;             // for `restore`: the address to copy from, or 0 for zeros
+  u64 spare;              // the address of its copy, or 0 for one that is all zeros
   u64 last_chunk;         // its chunks follow those of the row before
 };
-static_assert(sizeof(Row) == 7 * 8, "table.py lists these fields");
+static_assert(sizeof(Row) == 6 * 8, "table.py lists these fields");
+
+// Gradients move at every step, so the addresses come with the launch and not from the table.
+struct Job {
+  const Row* rows;
+  u64 count, chunks;
+  double* sums;
+  float* flag;
+  u64 addresses[MAX_ROWS];
+};
 
 struct Chunk {
   Row row;
+  u64 address;
   u64 start, end;  // offsets in bytes
 };
 
-__device__ __forceinline__ Chunk find_chunk(const Row* rows, u64 count, u64 number) {
-  u64 low = 0, high = count - 1;
+__device__ __forceinline__ Chunk find_chunk(const Job& job, u64 number) {
+  u64 low = 0, high = job.count - 1;
   while (low < high) {
     u64 middle = (low + high) / 2;
-    if (rows[middle].last_chunk > number) high = middle;
+    if (job.rows[middle].last_chunk > number) high = middle;
     else low = middle + 1;
   }
   Chunk chunk;
-  chunk.row = rows[low];
-  chunk.start = (number - (low ? rows[low - 1].last_chunk : 0)) * CHUNK_BYTES;
+  chunk.row = job.rows[low];
+  chunk.address = job.addresses[low];
+  chunk.start = (number - (low ? job.rows[low - 1].last_chunk : 0)) * CHUNK_BYTES;
   chunk.end = min(chunk.start + CHUNK_BYTES, chunk.row.bytes);
   return chunk;
 }
@@ -81,13 +93,14 @@ __device__ double exact_squares(const Row& row, u64 start, u64 end, float* alarm
   return sum;
 }
 
-// Sets `alarm` for a non-finite value that is not tolerated, and adds each tensor's sum of squares
+// Sets `flag` for a non-finite value that is not tolerated, and adds each tensor's sum of squares
 // to `sums`, unless that is null. Single precision does for all but a chunk where it overflows.
 extern "C" __global__ void __launch_bounds__(THREADS)
-squares(const Row* rows, u64 count, double* sums, float* alarm) {
-  Chunk chunk = find_chunk(rows, count, blockIdx.x);
+squares(const __grid_constant__ Job job) {
+  Chunk chunk = find_chunk(job, blockIdx.x);
   const Row& row = chunk.row;
-  u64 start = row.address + chunk.start, end = row.address + chunk.end;
+  float* alarm = job.flag;
+  u64 start = chunk.address + chunk.start, end = chunk.address + chunk.end;
   u64 first = min((start + 15) / 16 * 16, end), last = max(end / 16 * 16, first);
   const uint4* vectors = (const uint4*)first;
   u32 n = (last - first) / 16;
@@ -98,7 +111,7 @@ squares(const Row* rows, u64 count, double* sums, float* alarm) {
   double sum;
   if (__syncthreads_or(!isfinite(quick))) sum = exact_squares(row, start, end, alarm);
   else sum = quick + exact_squares(row, start, first, alarm) + exact_squares(row, last, end, alarm);
-  if (!sums) return;
+  if (!job.sums) return;
 
   __shared__ double of_warps[THREADS / 32];
   for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(~0u, sum, distance);
@@ -106,19 +119,30 @@ squares(const Row* rows, u64 count, double* sums, float* alarm) {
   __syncthreads();
   if (threadIdx.x == 0) {
     for (int warp = 1; warp < THREADS / 32; ++warp) sum += of_warps[warp];
-    atomicAdd(sums + row.position, sum);
+    atomicAdd(job.sums + row.position, sum);
   }
 }
 
-// If `flag` is set, overwrites each tensor with its source, or with zeros. That is rare, so only
-// the way out needs to be quick.
-extern "C" __global__ void __launch_bounds__(THREADS)
-restore(const Row* rows, u64 count, u64 chunks, const float* flag) {
-  if (*flag == 0) return;
-  for (u64 number = blockIdx.x; number < chunks; number += gridDim.x) {
-    Chunk chunk = find_chunk(rows, count, number);
-    char* target = (char*)chunk.row.address;
-    const char* source = (const char*)chunk.row.source;
+// Copies each tensor to its spare.
+extern "C" __global__ void __launch_bounds__(THREADS) save(const __grid_constant__ Job job) {
+  Chunk chunk = find_chunk(job, blockIdx.x);
+  const char* source = (const char*)chunk.address + chunk.start;
+  char* target = (char*)chunk.row.spare + chunk.start;
+  u32 bytes = chunk.end - chunk.start;
+  u32 vectors = ((u64)source | (u64)target) % 16 ? 0 : bytes / 16;
+#pragma unroll 4
+  for (u32 i = threadIdx.x; i < vectors; i += THREADS) ((uint4*)target)[i] = __ldg((const uint4*)source + i);
+  for (u32 at = 16 * vectors + threadIdx.x; at < bytes; at += THREADS) target[at] = source[at];
+}
+
+// If `flag` is set, overwrites each tensor with its spare. That is rare, so only the way out needs
+// to be quick.
+extern "C" __global__ void __launch_bounds__(THREADS) restore(const __grid_constant__ Job job) {
+  if (*job.flag == 0) return;
+  for (u64 number = blockIdx.x; number < job.chunks; number += gridDim.x) {
+    Chunk chunk = find_chunk(job, number);
+    char* target = (char*)chunk.address;
+    const char* source = (const char*)chunk.row.spare;
     for (u64 at = chunk.start + threadIdx.x; at < chunk.end; at += THREADS) {
       target[at] = source ? source[at] : 0;
     }

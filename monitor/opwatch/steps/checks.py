@@ -59,6 +59,11 @@ class Checks:
             joined = torch.stack([each.to(first).reshape(()) for each in on_gpu]) if rest else first
             self._readout = Readout.of(joined)
 
+    @property
+    def are_on_gpu(self) -> bool:
+        """After `join`, whether `wait` would wait for a GPU."""
+        return self._readout is not None
+
     def any_on(self, device: torch.device) -> Tensor | None:
         """After `join`, whether any is raised, as a float32 scalar. None if the host must say."""
         on_gpu = _on_gpu(self._flags)
@@ -71,7 +76,7 @@ class Checks:
             )
         if on_host or not on_gpu:
             return None
-        return reduce(torch.maximum, (flag.to(device) for flag in on_gpu))
+        return reduce(torch.maximum, (f if f.device == device else f.to(device) for f in on_gpu))
 
     def wait(self) -> list[bool]:
         answers = self._answers()
@@ -102,7 +107,8 @@ class Checks:
         return message
 
     def _answers(self) -> list[bool]:
-        read = iter(self._readout.wait().reshape(-1).tolist() if self._readout else ())
+        values = self._readout.wait().tolist() if self._readout else []
+        read = iter(values if isinstance(values, list) else [values])
         return [bool(next(read) if is_on_gpu(each) else each) for each in self._message]
 
 

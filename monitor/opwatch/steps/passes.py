@@ -191,7 +191,7 @@ class Pass:
         parts = [part for root in loss.roots if (part := _local(root)) is not None]
         if parts:
             self.scalar_losses = [part for part in parts if part.numel() == 1]
-            sums = [part.reshape(()).clone() if part.numel() == 1 else part.sum() for part in parts]
+            sums = [part.sum() if part.dim() else part.clone() for part in parts]
             self.loss = sum((each.to(sums[0].device) for each in sums[1:]), sums[0])
             self._readout = Readout.of(self.unscaled_loss())
 

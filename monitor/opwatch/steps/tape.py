@@ -45,7 +45,10 @@ _DRAWS = re.compile(
     "rand|normal|uniform|bernoulli|nomial|poisson|exponential|geometric|cauchy|gamma|dirichlet|"
     "dropout|gumbel|rrelu|attention|fractional"
 )
-_NEVER = {"__deepcopy__", "__reduce_ex__", "__setstate__", "__repr__", "__format__", "backward"}
+_NEVER = {
+    *("__deepcopy__", "__reduce_ex__", "__setstate__", "__repr__", "__format__", "backward"),
+    *("_record_function_enter_new", "_record_function_exit._RecordFunction"),  # the profiler's
+}
 _HOOKS = {"register_hook", "retain_grad", "requires_grad_"}
 
 

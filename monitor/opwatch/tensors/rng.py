@@ -32,7 +32,7 @@ class RandomState:
         return cls(
             torch.get_rng_state(),
             {index: generator.get_state() for index, generator in enumerate(gpus)},
-            random.getstate(),
+            _python.state(),
             _numpy.state(),
             tuple((generator, _state_of(generator)) for generator in own),
         )
@@ -82,7 +82,23 @@ class _GlobalNumPy:
         return last[2]
 
 
-_numpy = _GlobalNumPy()
+class _GlobalPython:
+    """Its state is 625 integer objects, so the last is used again while the memory is the same."""
+
+    def __init__(self) -> None:
+        self._source = source = random.random.__self__  # type: ignore[attr-defined]
+        start = object.__basicsize__
+        self._span = id(source) + start, random.Random.__base__.__basicsize__ - start  # type: ignore[union-attr]
+        self._last: tuple[Any, tuple[Any, ...]] = None, ()
+
+    def state(self) -> tuple[Any, ...]:
+        key = ctypes.string_at(*self._span), self._source.gauss_next
+        if key != self._last[0]:
+            self._last = key, random.getstate()
+        return self._last[1]
+
+
+_numpy, _python = _GlobalNumPy(), _GlobalPython()
 
 
 def is_generator(value: object) -> bool:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -102,7 +101,7 @@ class DamageCheck:
         """Whether an alarm is raised or a gradient is bad, without a wait if that can be had."""
         own, gradients = self.before_update.either(self.after_update), norms.any_nonfinite
         if isinstance(own, Tensor) and isinstance(gradients, Tensor):
-            return torch.maximum(own, gradients.to(own.device))
+            return own.maximum(gradients if gradients.device == own.device else gradients.to(own))
         return own is True or gradients is True or (gradients if own is False else own)
 
     def watch_update(self, optimizers: Sequence[Optimizer], thorough: bool) -> None:

@@ -60,7 +60,7 @@ class Sources:
     def results(self) -> Mask:
         """Modules' outputs of several floats. Of those that differ only in `#part`, the first."""
         first: dict[str, str] = {}
-        kept = self.of("module") & self.floats & (self.numel > 1)
+        kept: Mask = self.of("module") & self.floats & (self.numel > 1)
         names = self.names[kept].tolist()
         kept[kept.copy()] = [first.setdefault(n.partition("#")[0], n) == n for n in names]
         return kept
