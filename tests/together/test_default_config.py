@@ -11,6 +11,7 @@ from collections import UserDict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import opwatch
 from helpers.gloo_ranks import run_ranks
 from helpers.support import read_events
+from opwatch.config.default import DEFAULT
 
 
 def mlp(outputs=1, inputs=8):
@@ -327,6 +329,59 @@ def test_a_nan_loss_with_finite_gradients_is_only_a_warning(device):
 
     [warning] = run_twice(script)
     assert (warning["event"], warning["step"], warning["action"]) == ("nonfinite", 5, "warn")
+
+
+class Tallying(nn.Module):
+    """Keeps the mean of its positive inputs, which is 0/0 for a batch without any."""
+
+    def __init__(self, in_place, is_used):
+        super().__init__()
+        self.inner, self.in_place, self.is_used = mlp(), in_place, is_used
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        output = self.inner(x + self.mean if self.is_used else x)
+        mean = x.relu().sum() / (x > 0).sum()
+        self.mean = self.mean.copy_(mean) if self.in_place else mean
+        return output
+
+
+def train_tallying(device, watched, fused=False, **options):
+    model, x = Tallying(**options).to(device), torch.rand(12, 4, 8, device=device)
+    x[5] = x[8] = -1
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+    for batch in watched(list(x)):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_nan_in_a_buffer_that_only_holds_a_metric_is_one_warning(in_place, device):
+    [warning] = run_twice(partial(train_tallying, device, in_place=in_place, is_used=False))
+    assert (warning["op"], warning["step"], warning["action"]) == ("aten.div", 5, "warn")
+
+
+def test_the_device_withholds_one_update_at_most_for_such_a_buffer(device, tmp_path):
+    with opwatch.Monitor(DEFAULT | {"run_dir": tmp_path}) as monitor:
+        train_tallying(device, monitor.batches, fused=True, in_place=True, is_used=False)
+    with opwatch.load_run(tmp_path) as run:
+        assert run.sql("SELECT step FROM steps WHERE skipped").fetchall() == [(5,)]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_bad_buffer_stops_the_run_when_it_reaches_a_gradient(fused, device):
+    script = partial(train_tallying, device, fused=fused, in_place=True, is_used=True)
+    with pytest.raises(opwatch.NonFiniteError, match="mean"), opwatch.Monitor() as monitor:
+        script(monitor.batches)
+
+
+def test_bad_running_statistics_stop_the_run():
+    model, x = nn.Sequential(nn.BatchNorm1d(8), mlp()), torch.randn(8, 4, 8)
+    x[5] *= 1e25  # The variance overflows, and the layer's output is its bias.
+    with pytest.raises(opwatch.NonFiniteError, match="running_var"), opwatch.Monitor() as monitor:
+        fit(model, monitor.batches(list(x)), lambda batch: model(batch).square().mean())
 
 
 @pytest.mark.parametrize("bad_steps", [1, 20])

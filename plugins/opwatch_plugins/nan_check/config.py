@@ -21,8 +21,8 @@ class NanCheckConfig(BaseModel):
     action: Literal["raise", "warn", "skip"] = Field("raise", description="What a finding does.")
     only_ruin: bool = Field(
         False,
-        description="Only warn of a bad loss whose gradients are finite, and of an update that a "
-        "loss scaler withholds itself, up to `max_skips` in a row.",
+        description="Only warn of a bad loss or buffer while the gradients are finite, and of an "
+        "update that a loss scaler withholds itself, up to `max_skips` in a row.",
     )
     strict: bool = Field(False, description="Report any non-finite output, harmless ones too.")
     max_skips: int = Field(10, ge=1, description="After this many skips in a row, raise.")

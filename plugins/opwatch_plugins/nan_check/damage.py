@@ -69,6 +69,11 @@ class DamageCheck:
         self.tolerate(damage.to, _ANY)
         self.given_up.add(damage.to.name)
 
+    def overlook(self, labels: Sequence[str]) -> None:
+        """Let the buffers among these hold anything from now on."""
+        self._tolerated |= {label: _ANY for label in labels if label.startswith("buffer:")}
+        self._any_tolerated = True
+
     def holds_reported_ruin(self) -> bool:
         """Whether weights that were given up are still bad, and so account for any damage."""
         ruined = [each.tensor for each in self.parameters() if each.name in self.given_up]

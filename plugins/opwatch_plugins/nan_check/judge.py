@@ -12,11 +12,13 @@ from opwatch import NonFiniteError
 from opwatch.plugin import Context, Finding, Step
 from opwatch_plugins.nan_check.config import NanCheckConfig
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck
+from opwatch_plugins.nan_check.describe import MAX_LISTED_TENSORS
 from opwatch_plugins.nan_check.diagnosis import HARMLESS, Diagnosis, Standing, Verdict, is_scaled
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter, is_notable
 
 ARMED_STEPS = 20
+_OF_NORM_LAYERS = ("running_mean", "running_var")  # Evaluation needs them as it needs weights.
 _NO_FAULT = (Standing.ROUTINE, Standing.HARMLESS)
 
 
@@ -95,7 +97,8 @@ class Judge:
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
-        action = "warn" if self._is_spared(step, damage) else self._config.action
+        is_spared = self._is_spared(step, damage) or self._spares_buffers(step, verdict)
+        action = "warn" if is_spared else self._config.action
         if obstacle is not None and self._is_already_reported(step):
             self.conclude(step, HARMLESS, damage)
         elif action == "warn" and not is_notable(self.warnings_in_a_row + 1):
@@ -159,7 +162,10 @@ class Judge:
                 self._give_up(damage)
                 self.let_through |= standing == Standing.HARMLESS and not lasting
             return
-        action, note = self._action(step, standing, lasting, damage)
+        if is_buffers_only := not lasting and self._spares_buffers(step, verdict):
+            action, note = "warn", "only a buffer is bad and no gradient, so training goes on"
+        else:
+            action, note = self._action(step, standing, lasting, damage)
         self.reported_step = self._context.step
         finding = None
         if rank == self._context.rank:
@@ -171,6 +177,8 @@ class Judge:
             raise NonFiniteError(finding or Finding.from_dict(next(filter(None, texts))))
         if action == "skip" and step is not None:
             step.skip()
+        elif is_buffers_only:
+            self._check.overlook(verdict.finding.damage if verdict.finding else [])
         else:
             self._go_on(damage, lasting)
 
@@ -254,6 +262,16 @@ class Judge:
         passes = all(each.to.role in ("loss", "param_grad") for each in damage)
         has_patience = self.warnings_in_a_row < config.max_skips
         return all(_share(step, passes and has_patience and step.overflowed))
+
+    def _spares_buffers(self, step: Step | None, verdict: Verdict) -> bool:
+        """Whether `only_ruin` lets this damage pass, until it reaches a gradient."""
+        if not self._config.only_ruin or self._config.action != "raise" or step is None:
+            return False
+        labels = [] if verdict.finding is None else verdict.finding.damage
+        spared = [e for e in labels if e.startswith("buffer:") and not e.endswith(_OF_NORM_LAYERS)]
+        is_all = len(labels) < MAX_LISTED_TENSORS and {*labels} <= {*spared, "loss"}
+        passes, has_any = zip(*_share(step, [is_all, bool(spared)]), strict=True)
+        return all(passes) and any(has_any)
 
     def _action(
         self, step: Step | None, standing: int, lasting: bool, damage: Sequence[Damage]
