@@ -25,7 +25,11 @@ class DroppedElsewhere(OpwatchError):
         super().__init__("it was disabled on another rank")
 
 
-class NonFiniteError(OpwatchError):
+class StoppedByCheck(OpwatchError):
+    """A check has found trouble in training, and has logged it."""
+
+
+class NonFiniteError(StoppedByCheck):
     """A NaN or an infinity did damage."""
 
     def __init__(self, finding: Finding) -> None:
@@ -34,7 +38,7 @@ class NonFiniteError(OpwatchError):
         self.finding = finding
 
 
-class SpikeError(OpwatchError):
+class SpikeError(StoppedByCheck):
     """The loss or the gradient norm has spiked, and the config says to stop there."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from opwatch.analysis.run import Run, load_run
 from opwatch.config import ConfigSource
-from opwatch.errors import NonFiniteError, OpwatchError, SpikeError
+from opwatch.errors import OpwatchError, StoppedByCheck
 from opwatch.integrations._lending import watching
 from opwatch.monitor import Monitor
 
@@ -59,5 +59,5 @@ def _after_cell(monitor: Monitor, result: Any) -> None:
                 runtime.catch_up()
             else:
                 runtime.fail(result.error_in_exec)
-        except (NonFiniteError, SpikeError):
+        except StoppedByCheck:
             pass  # it is logged and shown, and the cell has no more training to stop

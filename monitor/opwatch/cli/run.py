@@ -17,6 +17,7 @@ from opwatch.cli.options import Overrides
 from opwatch.cli.orders import Orders, select_gpus
 from opwatch.cli.script import Script, lead_path_for, print_traceback
 from opwatch.distributed.launch import Launch
+from opwatch.errors import StoppedByCheck
 from opwatch.events.console import say
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ def run(
             has_step = monitor.state_dict()["step"] or monitor._runtime.machine.step is not None
             if not (has_step or raised or workers.trained):
                 say(_NO_STEP)
-    except (opwatch.NonFiniteError, opwatch.SpikeError) as error:
+    except StoppedByCheck as error:
         raised.append(error)
     except SystemExit as request:  # a framework such as Hydra has reported some error itself
         if not (raised or _follows_finding(request)):
@@ -116,4 +117,4 @@ def _follows_finding(error: BaseException) -> bool:
     while cause is not None and cause not in seen:
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return any(isinstance(each, opwatch.NonFiniteError | opwatch.SpikeError) for each in seen)
+    return any(isinstance(each, StoppedByCheck) for each in seen)

@@ -20,7 +20,7 @@ from opwatch import monitor as monitors
 from opwatch import patching
 from opwatch.cli.orders import Orders
 from opwatch.distributed.launch import Launch, new_name
-from opwatch.errors import NonFiniteError, SpikeError
+from opwatch.errors import StoppedByCheck
 from opwatch.events.writer import Event
 from opwatch.integrations._lending import watching
 from opwatch.monitor import Monitor
@@ -141,6 +141,6 @@ class _Followed:
                 if runtime.machine.step is None:  # A worker that had other work leaves no trace.
                     runtime.events.withdraw()
                 return result
-        except (NonFiniteError, SpikeError):
+        except StoppedByCheck:
             self.news[_RAISED] = True
             raise

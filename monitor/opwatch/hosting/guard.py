@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from opwatch.distributed.groups import is_distributed
-from opwatch.errors import ConfigError, NonFiniteError, OpwatchError, PluginError, SpikeError
+from opwatch.errors import ConfigError, OpwatchError, PluginError, StoppedByCheck
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
@@ -60,7 +60,7 @@ class Guard:
         """Raise what the loop is to see, or return with the plugin disabled."""
         if error is self.failure:  # its `on_close` raised what it was given
             return
-        is_verdict = isinstance(error, NonFiniteError | SpikeError) and not self.guest
+        is_verdict = isinstance(error, StoppedByCheck) and not self.guest
         if is_verdict or isinstance(error, PluginError) or _is_checkpoints_own(error):
             raise error
         step = self._step()

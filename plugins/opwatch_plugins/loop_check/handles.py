@@ -1,7 +1,7 @@
 """Ways to know a tensor again that neither keep it alive nor hold a weak reference to it.
 
 `to()` and `load_state_dict()` swap sharded parameters and their gradients, and `swap_tensors`
-refuses a tensor that has a weak reference.
+refuses a tensor that has a weak reference. The monitor lifts that rule only until it leaves.
 """
 
 from __future__ import annotations
