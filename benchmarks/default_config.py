@@ -1,27 +1,31 @@
-"""What the default config costs, and each of its checks beside `nan_check`.
+"""What the default config costs, beside its `nan_check` alone.
 
 python benchmarks/default_config.py [WORKLOAD...]
 """
 
 import argparse
+import statistics
 
-from timing import interleaved, show, unwatched, watched
+from timing import seconds_a_step, show, unwatched, watched
 from workloads import ALL, build
 
 from opwatch.config.default import DEFAULT
 
+ALONE = watched(DEFAULT | {"plugins": {"nan_check": DEFAULT["plugins"]["nan_check"]}})
+#: Each with its steps of warm-up. The other checks look closely at a run's first 64 steps.
+TURNS = [
+    ("unwatched", unwatched, 4),
+    ("nan_check", ALONE, 4),
+    ("the default", watched(DEFAULT), 66),
+    ("unwatched", unwatched, 4),
+]
 
-def with_only(*keys):
-    return watched(DEFAULT | {"plugins": {key: DEFAULT["plugins"][key] for key in keys}})
 
-
-VARIANTS = {
-    "unwatched": unwatched,
-    "the default": watched(DEFAULT),
-    "nan_check": with_only("nan_check"),
-    "nan_check and spike_check": with_only("nan_check", "spike_check"),
-    "nan_check and loop_check": with_only("nan_check", "loop_check"),
-}
+def measure(name, workload, rounds, steps):
+    times = {key: [] for key, _, _ in TURNS}
+    for key, variant, warm_up in TURNS * rounds:
+        times[key].append(seconds_a_step(workload, variant, steps, warm_up))
+    show(name, {key: statistics.median(each) for key, each in times.items()})
 
 
 def main():
@@ -31,8 +35,7 @@ def main():
     parser.add_argument("--steps", type=int, default=256)
     options = parser.parse_args()
     for name in options.workloads:
-        # The checks look closely at a run's first 64 steps, and then at one in 256.
-        show(name, interleaved(build(name), VARIANTS, options.rounds, options.steps, warm_up=66))
+        measure(name, build(name), options.rounds, options.steps)
 
 
 if __name__ == "__main__":

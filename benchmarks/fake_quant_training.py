@@ -1,6 +1,6 @@
 """Time GPT-2's step with 8-bit weights and activations, beside torch.ao on the same tensors.
 
-python benchmarks/fake_quant_training.py [--rounds 3]
+python benchmarks/fake_quant_training.py [--rounds 3] [--beside TREE]
 """
 
 import argparse
@@ -8,8 +8,9 @@ import warnings
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import released
 import torch
-from timing import interleaved, show, unwatched, watched
+from timing import beside, interleaved, show, unwatched, watched
 from torch.ao import quantization as ao
 from torch.nn.utils import parametrize
 from workloads import DEVICE, build
@@ -69,11 +70,14 @@ def variants(weight_axis):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    released.add_option(parser)
+    args = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     workload = build("gpt2")
     for title, axis in (("One scale for each weight", None), ("One for each of its rows", 0)):
-        show(title, interleaved(workload, variants(axis), rounds, steps=4))
+        show(
+            title, interleaved(workload, beside(args.beside, variants(axis)), args.rounds, steps=4)
+        )
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ import argparse
 import statistics
 import warnings
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 
 import released
 import torch
-from timing import interleaved, now, show, unwatched, watched
+from timing import beside, interleaved, now, show, unwatched, watched
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from workloads import ALL, DEVICE, FULL_SIZE, STANDARD, build
@@ -22,14 +24,9 @@ from opwatch.gpu.slots import Slots
 from opwatch.scan.scanner import Scanner
 
 
-def checked(decide="now", **options):
-    return watched({"sample_id": "id", "decide": decide, "plugins": {"nan_check": options}})
-
-
-def earlier(package, **options):
-    """No variant, or that of an earlier version."""
+def checked(late=False, package=opwatch, **options):
     config = {"sample_id": "id", "plugins": {"nan_check": options}}
-    return {package.__version__: watched(config, package)} if package else {}
+    return watched(config | {"decide": "late"} if late else config, package)
 
 
 class DoesNothing(TorchDispatchMode):
@@ -107,8 +104,7 @@ def show_extras(workload, variant):
 
 
 def every_op(workloads, rounds, steps, package):
-    ours = earlier(package) | {
-        "every_op": checked(),
+    ours = beside(package, {"every_op": checked()}) | {
         "the yardstick": yardstick,
         "a mode that does nothing": lambda _: DoesNothing(),
     }
@@ -125,7 +121,7 @@ def every_op(workloads, rounds, steps, package):
         show_extras(workload, checked())
 
 
-def diagnosis_seconds(workload, **options):
+def diagnosis_seconds(workload, package, **options):
     """How much longer a step takes when its first layer makes every value bad."""
     poisoned = []
 
@@ -137,7 +133,7 @@ def diagnosis_seconds(workload, **options):
     ]
     with (
         layers[0].register_forward_hook(poison),
-        checked(mode="replay", **options)(workload) as monitor,
+        checked(package=package, mode="replay", **options)(workload) as monitor,
     ):
         try:
             for number, batch in enumerate(monitor.batches([workload.batch] * 4)):
@@ -149,14 +145,15 @@ def diagnosis_seconds(workload, **options):
                     start = now()
                 else:
                     workload.step(batch)
-        except opwatch.NonFiniteError as error:
+        except package.NonFiniteError as error:
             assert error.finding.op == "aten.reciprocal", error.finding
         return now() - start - healthy
 
 
 def replay(workloads, rounds, steps, package):
-    ours = {when: checked(when, mode="replay", action="skip") for when in ("now", "late")}
-    variants = {"unwatched": unwatched} | earlier(package, mode="replay", action="skip") | ours
+    options = {"mode": "replay", "action": "skip"}
+    at_once = {"unwatched": unwatched} | beside(package, {"now": checked(**options)})
+    variants = at_once | {"late": checked(late=True, **options)}
     counters = torch._dynamo.utils.counters
 
     def graphs():
@@ -167,27 +164,25 @@ def replay(workloads, rounds, steps, package):
         before = graphs()
         show(name, interleaved(workload, variants, rounds, steps, warm_up=4))
         print(f"  graphs and breaks: {before} unwatched, {graphs()} after watching")
-        show_extras(workload, ours["late"])
+        show_extras(workload, variants["late"])
         if name in STANDARD:
             workload.optimizer = type(workload.optimizer)(
                 workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
             )
-            not_fused = {key: variants[key] for key in ("unwatched", "now")}
-            show(f"{name}, not fused", interleaved(workload, not_fused, rounds, steps=6))
+            show(f"{name}, not fused", interleaved(workload, at_once, rounds, steps // 2))
 
 
-def diagnosis(workloads, rounds):
+def diagnosis(workloads, rounds, earlier):
     for name, workload in workloads():
-        healthy = interleaved(workload, {"unwatched": unwatched}, rounds)["unwatched"]
-        for action in ("raise", "skip"):
+        healthy = interleaved(workload, {"unwatched": unwatched}, rounds=1)["unwatched"]
+        for action, package in product(("raise", "skip"), filter(None, (opwatch, earlier))):
+            seconds = partial(diagnosis_seconds, workload, package, action=action)
             alone, saving = (
-                statistics.median(
-                    diagnosis_seconds(workload, action=action, bundle_mb=cap) for _ in range(rounds)
-                )
-                / healthy
+                statistics.median(seconds(bundle_mb=cap) for _ in range(rounds)) / healthy
                 for cap in (0, 256)
             )
-            print(f"{name}, {action}: {alone:.1f} steps' time, {saving:.1f} with a bundle")
+            title = f"{name}, {action}, {package.__version__}"
+            print(f"{title}: {alone:.1f} steps' time, {saving:.1f} with a bundle", flush=True)
 
 
 def main():
@@ -196,7 +191,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=ALL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=12, help="timed in each round")
-    parser.add_argument("--beside", type=released.load, help="the source of another version")
+    released.add_option(parser)
     args = parser.parse_args()
     timing = args.rounds, args.steps, args.beside
     print(torch.cuda.get_device_name() if FULL_SIZE else DEVICE, "torch", torch.__version__)
@@ -209,7 +204,7 @@ def main():
         "scan": scan,
         "every_op": lambda: every_op(workloads, *timing),
         "replay": lambda: replay(lambda: workloads(ALL), *timing),
-        "diagnosis": lambda: diagnosis(workloads, args.rounds),
+        "diagnosis": lambda: diagnosis(workloads, args.rounds, args.beside),
     }
     for part in args.parts:
         parts[part]()

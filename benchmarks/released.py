@@ -26,3 +26,7 @@ def load(tree):
         path.write_bytes(path.read_bytes().replace(b"opwatch", NAME.encode()))
     sys.path.append(str(site))
     return importlib.import_module(NAME)
+
+
+def add_option(parser):
+    parser.add_argument("--beside", type=load, metavar="TREE", help="the source of another version")

@@ -30,7 +30,18 @@ def watched(config, package=opwatch):
             finally:
                 monitor.__exit__(None, None, None)
 
+    variant.config = config
     return variant
+
+
+def beside(package, variants):
+    """With an earlier version's `package`, each watched variant is followed by its twin there."""
+    both = {}
+    for name, variant in variants.items():
+        both[name] = variant
+        if package and hasattr(variant, "config"):
+            both[f"{name}, {package.__version__}"] = watched(variant.config, package)
+    return both
 
 
 def now():
@@ -66,4 +77,4 @@ def show(title, times, digits=1):
     base = next(iter(times.values()))
     print(title)
     for name, seconds in times.items():
-        print(f"  {name:28} {seconds * 1000:9.{digits}f} ms  {base / seconds:.3f}", flush=True)
+        print(f"  {name:36} {seconds * 1000:9.{digits}f} ms  {base / seconds:.3f}", flush=True)

@@ -32,7 +32,7 @@ class Sources:
 
     def __init__(self, scanned: list[Scanned]) -> None:
         self.scanned = scanned
-        self._each = each = list(map(Source._make, scanned))
+        self._each = each = [Source(*fields) for fields in scanned]
         self.names = np.array([source.name for source in each], object)
         self.numel = np.array([source.numel for source in each])
         self.devices = np.array([source.device for source in each])
