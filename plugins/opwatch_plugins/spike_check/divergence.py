@@ -36,6 +36,8 @@ class Climb(NamedTuple):
     moved: dict[str, tuple[int, float, float]]
     #: It rose at once and has been falling since, as on harder data, or its terms were reweighted.
     is_new_stage: bool
+    #: The rate has risen, and the loss is ten times its start, which no moving target excuses.
+    is_driven: bool = False
 
 
 class Divergence:
@@ -96,10 +98,15 @@ class Divergence:
             return None
         climb = self._describe(level, start)
         if climb.is_new_stage:
-            self._best, self._blocks = None, blocks[-_WINDOW:]
+            self.begin_stage()
         else:
             self._is_told, self._reported = True, (reading.step, level)
         return climb
+
+    def begin_stage(self) -> None:
+        """The latest climb is no trouble, so the next one is measured from here."""
+        self._best, self._blocks = None, self._blocks[-_WINDOW:]
+        self._is_told, self._reported = False, None
 
     def _append(self, block: Block) -> None:
         self._blocks.append(block)
@@ -140,7 +147,8 @@ class Divergence:
         since = blocks[max(min(at, turn - 10), 0) :]
         moved = {name: found for name in SIGNALS if (found := _onset(since, name)) is not None}
         ordered = dict(sorted(moved.items(), key=lambda item: item[1][0]))
-        return Climb(blocks[turn + 1].step, lowest, level, ordered, is_new_stage)
+        is_driven = "lr" in moved and level > 10 * abs(start)
+        return Climb(blocks[turn + 1].step, lowest, level, ordered, is_new_stage, is_driven)
 
     def state_dict(self) -> dict[str, Any]:
         return {

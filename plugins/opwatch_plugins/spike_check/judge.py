@@ -11,12 +11,12 @@ from opwatch import SpikeError
 from opwatch.plugin import Context, Step
 from opwatch_plugins.spike_check import suspects as naming
 from opwatch_plugins.spike_check.config import SpikeCheckConfig
-from opwatch_plugins.spike_check.divergence import Block
+from opwatch_plugins.spike_check.divergence import Block, Climb
 from opwatch_plugins.spike_check.outliers import EARLY, SETTLED, Scores
 from opwatch_plugins.spike_check.proof import Proof, prove
 from opwatch_plugins.spike_check.reporter import Action, Allowance, Reporter, evidence_of
 from opwatch_plugins.spike_check.suspects import Suspect
-from opwatch_plugins.spike_check.track import Assessment, Track
+from opwatch_plugins.spike_check.track import Assessment, Shifts, Track
 
 _MOST_HELD, _FEWEST_JUDGED = 64, 32
 _TAKING_TURNS = 100  # steps; an optimizer that has rested for longer was of an earlier stage
@@ -41,6 +41,7 @@ class Judge:
     def __init__(self, config: SpikeCheckConfig, context: Context) -> None:
         self.reporter = Reporter(context, int(config.bundle_mb * 2**20))
         self.tracks: dict[str, Track] = {}
+        self.shifts = Shifts(context)
         self._config, self._context = config, context
         self._reruns = Allowance(burst=4, steps=100)
         self._held: list[_Held] = []
@@ -194,16 +195,28 @@ class Judge:
         start, is_signed = median(track.loss.first), track.loss.is_signed
         climb = track.divergence.see(reading, start, is_signed, track.is_adversarial)
         if climb is not None:
-            self.reporter.divergence(climb, signals.step)
+            self._tell_climb(climb, track, signals.step)
+
+    def _tell_climb(self, climb: Climb, track: Track, step: int) -> None:
+        reason = None if climb.is_driven else self.shifts.reason_for(climb.turned_at)
+        if reason is not None:
+            track.divergence.begin_stage()
+            if track.excused_level is not None and climb.level < 10 * track.excused_level:
+                return
+            track.excused_level = abs(climb.level)
+        self.reporter.divergence(climb, step, reason)
 
     def _release(self, is_last: bool) -> None:
         waiting, far = [], dict[int, list[_Held]]()
         for each in self._held:
             outliers = each.track.outliers
+            # A loop with an optimizer for each task has many short tracks, and each is a chance of
+            # a false alarm. So only a run's own end lowers the bar.
+            is_over = is_last or each.track not in self.tracks.values()
             limit = outliers.limit(each.scores, caution=not is_last)
-            if outliers.seen >= (_FEWEST_JUDGED if is_last else EARLY) and each.excess > limit:
+            if outliers.seen >= (_FEWEST_JUDGED if is_over else EARLY) and each.excess > limit:
                 far.setdefault(each.step, []).append(each)
-            elif outliers.seen < SETTLED and not is_last:
+            elif outliers.seen < SETTLED and not is_over:
                 waiting.append(each)
         self._held = waiting
         for step, held in far.items():

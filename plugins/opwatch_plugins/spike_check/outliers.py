@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 
 EARLY, SETTLED = 128, 512  # samples, after which the spread is roughly known, and known
 _MEMORY, _LATEST, _POOL, _FEWEST = 2048, 256, 48, 4
+_FOR_SPREAD = 16  # samples
 _KNOWN_TAIL, _TAIL_MEMORY = 4096, 16384  # samples
 _FULL_COUNT = 64  # tokens; the mean of fewer is noisier
 _FEW_TOKENS = 8
@@ -79,7 +80,7 @@ class Outliers:
         is_signed = bool(center <= 0 or losses.min() < 0)
         logs = np.log1p(np.maximum(excess / center, -0.999)) if center > 0 else 0 * excess
         # This step's own spread is taken from its lower three quarters, as the rest may be bad.
-        spread = 1.47 * _quantile(np.sort(logs), 0.75) if len(logs) >= _POOL // 3 else 0.0
+        spread = 1.47 * _quantile(np.sort(logs), 0.75) if len(logs) >= _FOR_SPREAD else 0.0
         return Scores(losses, center, excess, logs, is_categorical, is_signed, spread, class_weight)
 
     def is_heavy(self, scores: Scores) -> bool:
@@ -96,8 +97,12 @@ class Outliers:
                 return math.inf
             # Twenty nats are the odds of one in half a billion.
             least = (20 if scores.is_categorical else 1) * scores.class_weight
-            times = 5 if scores.is_categorical else _BEYOND_ALL / (1 if self._spread > 2 else 2)
+            # A likelihood below zero divides its errors by small variances, so its tail is long.
+            is_wide = self._spread > 2 or scores.center < 0
+            times = 5 if scores.is_categorical else _BEYOND_ALL / (1 if is_wide else 2)
             return early * doubt * max(times * self._peak, 10 * abs(self._start), least)
+        if caution and self.seen < _FOR_SPREAD and not (scores.spread or scores.is_categorical):
+            return math.inf  # No spread is known yet, and squared errors differ a hundredfold.
         spread, tail = max(self._spread, scores.spread), self._tail
         is_long = scores.is_categorical and (self._count or 0) >= _FULL_COUNT
         if is_long and self._bounded_tail is not None:

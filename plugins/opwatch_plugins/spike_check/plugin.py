@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from opwatch import ConfigError, OpwatchError, hookimpl
-from opwatch.plugin import Context, Pass, ReadoutQueue, Step
+from opwatch.plugin import Context, ModelCall, Pass, ReadoutQueue, Step
 from opwatch_plugins.spike_check.config import SpikeCheckConfig
 from opwatch_plugins.spike_check.divergence import BLOCK
 from opwatch_plugins.spike_check.judge import Judge
@@ -58,6 +58,10 @@ class SpikeCheck:
             self._layers.begin(step.index)
 
     @hookimpl
+    def before_forward(self, call: ModelCall) -> None:
+        self._judge.shifts.before_forward(call)
+
+    @hookimpl
     def before_update(self, step: Step) -> None:
         self._layers.end()
         optimizer = step.optimizer
@@ -70,6 +74,7 @@ class SpikeCheck:
             return
         track, signals = self._track_of(optimizer), Signals(step.index, self._new_passes(step))
         signals.total, signals.norms = step.total_norm(), step.gradient_norms()
+        self._judge.shifts.before_update(signals)
         is_sampled = not track.updates % BLOCK
         track.updates += 1
         if optimizer is not None:
@@ -90,6 +95,10 @@ class SpikeCheck:
             found.loss_limit = found.norm_limit = math.inf
         decide = partial(self._decide, step, found, track, is_late)
         step.check(_flag(found, is_late), decide, withholds=is_late)
+
+    @hookimpl
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._judge.shifts.after_update(optimizer)
 
     @hookimpl
     def on_step_end(self, step: Step) -> None:
@@ -131,7 +140,7 @@ class SpikeCheck:
                 f"and this opwatch reads version {STATE_VERSION}"
             )
         self._read(wait=True)
-        tracks = self._judge.tracks = {name: Track() for name in state["tracks"]}
+        tracks = self._judge.tracks = {name: Track(self._judge.shifts) for name in state["tracks"]}
         for name, track in tracks.items():
             track.load_state_dict(state["tracks"][name])
         self._loaded = dict(tracks)
@@ -180,14 +189,14 @@ class SpikeCheck:
 
     def _track_of(self, optimizer: Optimizer | None) -> Track:
         """A new optimizer, as for the next fold, starts afresh. A saved track goes by a name."""
-        tracks = self._judge.tracks
+        tracks, shifts = self._judge.tracks, self._judge.shifts
         if optimizer is None:
-            return tracks.get("") or tracks.setdefault("", Track())
+            return tracks.get("") or tracks.setdefault("", Track(shifts))
         if (track := self._tracks.get(optimizer)) is None:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             named = self._context.named_parameters().items()
             name = next((name for name, p in named if id(p) in own), "")
-            track = self._tracks[optimizer] = tracks[name] = self._loaded.pop(name, Track())
+            track = self._tracks[optimizer] = tracks[name] = self._loaded.pop(name, Track(shifts))
         return track
 
 

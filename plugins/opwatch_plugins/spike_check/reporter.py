@@ -124,7 +124,8 @@ class Reporter:
         self._tell(kind, message, advice, signals.step, suspects, evidence, remembers, **more)
         return message
 
-    def divergence(self, climb: Climb, step: int) -> None:
+    def divergence(self, climb: Climb, step: int, reason: str | None) -> None:
+        """With a `reason` why the loss may climb in a healthy run, it is no warning."""
         message = (
             f"the loss has climbed from {climb.lowest:.4g} to {climb.level:.4g} since about step "
             f"{climb.turned_at}, and stays there"
@@ -136,7 +137,13 @@ class Reporter:
             message += f"; {SIGNALS[first]} {when}, at step {at}, from {before:.3g} to {now:.3g}"
             first = first if at <= climb.turned_at else "loss"
         advice = f"Go back to a checkpoint from before step {climb.turned_at}, and "
-        if climb.is_new_stage:
+        if reason is not None:
+            message += f". {reason}"
+            advice = (
+                "This loss cannot show whether the run is healthy. Look at the reward or a "
+                "held-out score, and lower the learning rate if that has got worse"
+            )
+        elif climb.is_new_stage:
             advice = "Nothing, if the data or the objective was meant to change at that step"
         elif first == "lr":
             advice += "keep the learning rate below what it was at that step"
@@ -151,7 +158,7 @@ class Reporter:
                 n: dict(zip(("step", "from", "to"), v, strict=True)) for n, v in climb.moved.items()
             },
         }
-        level: Any = "info" if climb.is_new_stage else "warning"
+        level: Any = "info" if climb.is_new_stage or reason else "warning"
         self._context.report_problem(
             "divergence", message, advice, level=level, step=step, evidence=evidence
         )
