@@ -106,10 +106,13 @@ class Shifts:
             self._note("acted")
 
     def before_update(self, signals: Signals) -> None:
-        self._updates, self._rows = self._updates + 1, signals.size
+        self._updates += 1
         if signals.passes:
-            self._calls += (signals.passes[-1].call_count - self._calls) / min(self._updates, _LOOK)
-            self._fewest_calls = min(self._fewest_calls, self._calls)
+            last = signals.passes[-1]
+            self._rows = last.size or 1
+            if last.call_count != self._calls:
+                self._calls += (last.call_count - self._calls) / min(self._updates, _LOOK)
+                self._fewest_calls = min(self._fewest_calls, self._calls)
         if self._trained is not None:
             (reference, version), self._trained = self._trained, None
             if (weight := reference()) is not None and tensor_version(weight) != version:
