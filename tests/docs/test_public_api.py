@@ -13,7 +13,7 @@ from references.source import descriptions, members, spelled
 
 CORES_OWN = {
     "Alarm": {"address"},
-    "Kernel": {"bound"},
+    "Kernel": {"bound", "is_loaded"},
     "Batch": {"origin", "row_bounds"},
     "Clip": {"counted", "norm", "site"},
     "Pass": {

@@ -295,3 +295,40 @@ def test_the_report_lists_first_what_was_bad_in_every_epoch():
     text = CliRunner().invoke(app, ["report", folder, "--html", "page.html"]).stdout
     assert "bad in 3 of 3 visits" in text and "No failure is on record" not in text
     assert "<td>&lt;always&gt;</td>" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("decide", ["now", "late"])
+def test_a_sequence_near_the_limit_is_named_only_if_the_gradient_rises_with_it(decide, device):
+    """Each token's loss is given, and so is a pull on a weight, which sets the gradient norm."""
+    torch.manual_seed(0)
+    losses = 1 + 0.25 * torch.empty(170, 32).exponential_().clamp(max=7)
+    losses[:20].clamp_(max=2)  # until a tail can be told from trouble
+    pulls = 30 * (1 + 0.05 * torch.randn(170))
+    losses[150, 3], pulls[150] = 3.2, 45  # rather high, with a rise
+    losses[155, 4] = 3.8  # higher, without one
+    losses[160, 5] = 6.0  # far out by itself
+    pulls[165] = 45  # a rise alone
+
+    class Given(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.pulled = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(()))
+
+        def forward(self, losses):
+            margins = losses.expm1().log()[:, None].expand(-1, 64)
+            return torch.stack([0 * margins, margins], -1) + self.shift
+
+    def loss_of(model, batch):
+        logits = model(batch["loss"]).flatten(0, 1)
+        labels = logits.new_zeros(len(logits), dtype=torch.long)
+        return F.cross_entropy(logits, labels) + model.pulled * batch["pull"]
+
+    model = Given().to(device)
+    batches = [
+        {"id": torch.arange(32) + 100 * step, "loss": each.to(device), "pull": float(pull)}
+        for step, (each, pull) in enumerate(zip(losses, pulls, strict=True))
+    ]
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9, fused=True)
+    told = problems(train(model, batches, loss_of, optimizer, decide=decide))
+    assert [each["samples"] for each in told] == [[15003], [16005]]
+    assert all(("verdict" in each["evidence"]) == (decide == "now") for each in told)

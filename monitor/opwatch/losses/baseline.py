@@ -45,6 +45,11 @@ class Baseline:
         usual = self.usual
         return usual is not None and (self._since_signed < _MEMORY or min(self.first) < usual / 50)
 
+    @property
+    def noise(self) -> float:
+        """The standard deviation of the readings' logarithm, from their changes. 0 at first."""
+        return fmean(self._noise) / 1.13 if self._noise else 0.0
+
     def limit(self, noisier: float = 1.0) -> float:
         """The highest value that is no spike, for a reading that is so much `noisier` than most."""
         usual = self.usual
@@ -53,7 +58,7 @@ class Baseline:
         caution = 1 + 8 / len(self._noise)  # Little is known of the noise after a few steps.
         if self.is_signed:
             return usual + noisier * max(10 * caution * max(self._swings), abs(usual), 1)
-        noise = fmean(self._noise) / 1.13  # the standard deviation, if they are normal
+        noise = self.noise
         rise = max(
             self._least - 1,
             7 * caution * noise,

@@ -15,8 +15,9 @@ from opwatch_plugins.spike_check.divergence import Block, Climb
 from opwatch_plugins.spike_check.outliers import EARLY, SETTLED, Scores
 from opwatch_plugins.spike_check.proof import Proof, prove
 from opwatch_plugins.spike_check.reporter import Action, Allowance, Reporter, evidence_of
+from opwatch_plugins.spike_check.shifts import Shifts
 from opwatch_plugins.spike_check.suspects import Suspect
-from opwatch_plugins.spike_check.track import Assessment, Shifts, Track
+from opwatch_plugins.spike_check.track import Assessment, Track
 
 _MOST_HELD, _FEWEST_JUDGED = 64, 32
 _TAKING_TURNS = 100  # steps; an optimizer that has rested for longer was of an earlier stage
@@ -49,6 +50,7 @@ class Judge:
 
     def alone(self, found: Assessment, track: Track) -> None:
         """For an update that has been applied. No other rank is waited for."""
+        found.weigh_borderline()
         step, is_own = found.signals.step, found.loss_spikes or bool(found.far)
         spikes = found.loss_spikes or found.norm_spikes
         if (spikes or is_own or found.is_tail) and found.signals.is_finite:
@@ -81,6 +83,7 @@ class Judge:
         config, signals, context = self._config, found.signals, self._context
         if step.decided_late:  # the device has withheld it, whatever excuse there may be
             found.is_tail = False
+        found.weigh_borderline()
         is_own = signals.is_finite and (found.loss_spikes or bool(found.far))
         own = {
             "rank": context.rank,

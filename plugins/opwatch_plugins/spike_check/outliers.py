@@ -104,25 +104,30 @@ class Outliers:
         if caution and self.seen < _FOR_SPREAD and not (scores.spread or scores.is_categorical):
             return math.inf  # No spread is known yet, and squared errors differ a hundredfold.
         spread, tail = max(self._spread, scores.spread), self._tail
-        is_long = scores.is_categorical and (self._count or 0) >= _FULL_COUNT
-        if is_long and self._bounded_tail is not None:
-            spread, tail = 2.5 * spread, self._bounded_tail
+        if self.knows_tail(scores):
+            spread, tail = 2.5 * spread, self._bounded_tail or 0.0
         else:  # The means of many tokens are nearly normal. Wider spreads have longer tails.
             # Among few samples, fewer are far out by chance.
             spread *= min((2.2 if self.seen < SETTLED else 2.6) + 6 * spread, 4.75)
         limit = scores.center * math.expm1(min(doubt * max(spread, tail), 50))
         if self.seen >= SETTLED:  # A wide tail may well be bounded.
             limit = min(limit, _BEYOND_ALL * self._highest)
-        return early * max(limit, self._least(scores) * scores.class_weight)
+        return early * max(limit, self.least(scores))
 
-    def _least(self, scores: Scores) -> float:
+    def knows_tail(self, scores: Scores) -> bool:
+        """Whether these are long sequences, of which enough have been seen."""
+        is_long = scores.is_categorical and (self._count or 0) >= _FULL_COUNT
+        return is_long and self._bounded_tail is not None and not self._has_no_ratios(scores)
+
+    def least(self, scores: Scores) -> float:
         """While a model learns fast, the spread of earlier steps says too little about this one."""
         root = math.sqrt(self._count or 1)
         by_chance = scores.center * min(math.expm1(3.8 / root), 4)
         if scores.is_categorical:  # The losses of single tokens differ by about three nats.
-            return max(min(by_chance, 14 / root), scores.center / 2, 1)
+            return scores.class_weight * max(min(by_chance, 14 / root), scores.center / 2, 1)
         # Some errors cannot be learned away, as at a diffusion model's least noisy time steps.
-        return max(by_chance, 2 * scores.center, 2 * self._highest - scores.center)
+        unlearned = 2 * self._highest - scores.center
+        return scores.class_weight * max(by_chance, 2 * scores.center, unlearned)
 
     def add(self, scores: Scores, far: NDArray[np.bool_]) -> None:
         losses, has_far = scores.losses, bool(far.any())

@@ -207,7 +207,7 @@ def _flag(found: Assessment, is_late: bool) -> Tensor | bool:
         return True
     norm = None if signals.total is None else signals.total.value
     pairs = [
-        (norm, found.norm_limit),
+        (norm, min([found.norm_limit, *(() if is_late else found.borderline.values())])),
         (signals.loss_on_device() if is_late else None, found.loss_limit),
     ]
     known = [

@@ -56,6 +56,8 @@ def _troubles(verdict: Row) -> Iterator[tuple[str, str]]:
     grave = [each for each in gravest_first(verdict["problems"]) if not is_meant(each)]
     for each in grave[:SHOWN]:
         yield "problem", f"{each['kind']}{_where(each, verdict)}"
+    if meant := [each["kind"] for each in verdict["problems"] if is_meant(each)]:
+        yield "note", f"{', '.join(dict.fromkeys(meant))}, which may be meant"
     if skipped := verdict["skipped_steps"]:
         yield "skipped", f"step {ranges(skipped)}"
 
