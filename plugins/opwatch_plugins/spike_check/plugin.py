@@ -121,6 +121,7 @@ class SpikeCheck:
             self._layers.read(wait=error is None)
             self._judge.finish()
         finally:
+            self._judge.shifts.close()
             self._store.close()
 
     @hookimpl

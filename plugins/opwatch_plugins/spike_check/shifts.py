@@ -79,6 +79,10 @@ class Shifts:
         if (groups := optimizer.param_groups) and (weights := groups[0]["params"]):
             self._trained = weakref.ref(weights[0]), tensor_version(weights[0])
 
+    def close(self) -> None:
+        """Once the monitor has left, FSDP2 cannot move a weight that has a weak reference."""
+        self._trained, self._untrained = None, []
+
     def has_restarted(self, step: int, later: int = 0) -> bool:
         """Shortly before `step`, or up to so many steps `later`."""
         for at in reversed(self._restarts):
