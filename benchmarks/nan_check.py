@@ -53,6 +53,25 @@ def hugging_face(workload):
         module._forward_hooks.clear()
 
 
+@contextmanager
+def bare_wait(workload):
+    """The least that `decide: now` can cost: the update is queued, and backward is waited for."""
+    marks = []
+
+    def mark(*_):
+        marks.extend([torch.cuda.current_stream().record_event()] if FULL_SIZE else [])
+
+    def wait(*_):
+        while marks:
+            marks.pop().synchronize()
+
+    with (
+        workload.optimizer.register_step_pre_hook(mark),
+        workload.optimizer.register_step_post_hook(wait),
+    ):
+        yield
+
+
 def scan():
     scanner = Scanner(lambda device, width: Slots(device, width, Budget(None, None)))
     print("Scan of 1 GiB")
@@ -153,7 +172,7 @@ def diagnosis_seconds(workload, package, **options):
 def replay(workloads, rounds, steps, package):
     options = {"mode": "replay", "action": "skip"}
     at_once = {"unwatched": unwatched} | beside(package, {"now": checked(**options)})
-    variants = at_once | {"late": checked(late=True, **options)}
+    variants = at_once | {"late": checked(late=True, **options), "a bare wait": bare_wait}
     counters = torch._dynamo.utils.counters
 
     def graphs():
@@ -169,7 +188,9 @@ def replay(workloads, rounds, steps, package):
             workload.optimizer = type(workload.optimizer)(
                 workload.model.parameters(), 1e-4, **({"momentum": 0.9} if "resnet" in name else {})
             )
-            show(f"{name}, not fused", interleaved(workload, at_once, rounds, steps // 2))
+            show(
+                f"{name}, not fused", interleaved(workload, at_once, rounds, steps // 2, warm_up=4)
+            )
 
 
 def diagnosis(workloads, rounds, earlier):

@@ -209,3 +209,24 @@ def test_more_than_2_to_the_32_elements():
         found = scan(view)
         assert (found["num_nan"], found["max"], found["min"]) == (1, 3, -4)
         assert (found["num_zero"], found["l2"]) == (view.numel() - 3, pytest.approx(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("extras", [False, True])
+def test_tensors_that_share_a_launch_get_the_same_bits(extras):
+    draw = random.Random(0)
+    sizes = [draw.choice([1, 7, 5000, 70_001, 3_000_000]) for _ in range(3 * kernel.MAX_JOBS)]
+    sizes += [3] * 2 * kernel.MAX_JOBS
+    dtypes = torch.float32, torch.bfloat16, torch.int8
+    whole = {dtype: awkward(3_000_008, dtype, seed=4).cuda() for dtype in dtypes}
+    tensors = [whole[draw.choice(dtypes)][draw.randrange(8) :][:size] for size in sizes]
+    tensors[5] = whole[torch.float32][::2]
+    device = tensors[0].device
+    slots = Slots(device, row.width(extras), Budget())
+    launcher, found = kernel.Launcher(device, extras, extras, Budget().empty), []
+    for may_wait in False, True, True:
+        for tensor in tensors:
+            launcher.scan(tensor, slots, may_wait)
+        launcher.flush()
+        found.append(slots.collect().wait())
+    assert found[0].equal(found[1]) and found[0].equal(found[2])

@@ -37,6 +37,8 @@ class Selected:
     recomputed: bool = False
     #: For transforms, the tensor's dotted key within the module's arguments or output.
     key: str = ""
+    #: The function gets another value at once, so it can leave this one to be read with that.
+    followed: bool = False
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from opwatch.tensors.tree import tensors_in
 Tied = Mapping[str, list[str]]
 
 
-def show(tap: Tap, name: str, value: Any, call: Call) -> None:
+def show(tap: Tap, name: str, value: Any, call: Call, followed: bool = False) -> None:
     """Call it inside a suspension."""
     if tap.owner.failure:
         return
@@ -27,6 +27,7 @@ def show(tap: Tap, name: str, value: Any, call: Call) -> None:
     if isinstance(value, Tensor) and _torch.is_transformed(value):
         value = _torch.stored_values(value)
     selected = Selected(value, tap.selector.kind, name, call.number, call.batch, call.training)
+    selected.followed = followed
     was_enabled = torch.is_grad_enabled()
     _torch.set_grad_enabled(False)
     try:
@@ -71,12 +72,16 @@ def show_named(
 
     `read` gives what is shown for a value that is selected.
     """
-    for path, value in values.items():
-        name = None
-        for tap in taps:
-            matches = tap.selector.matches
-            if matches(path) or (path in tied and any(map(matches, tied[path]))):
-                if name is None:
-                    name = name_of(tap.selector.kind, path)
-                    call, shown = number(name), value if read is None else read(value)
-                show(tap, name, shown, call)
+    due = [
+        (path, tap)
+        for path in values
+        for tap in taps
+        if tap.selector.matches(path)
+        or (path in tied and any(map(tap.selector.matches, tied[path])))
+    ]
+    last, current = {tap: path for path, tap in due}, None
+    for path, tap in due:
+        if path != current:
+            current, name = path, name_of(tap.selector.kind, path)
+            call, shown = number(name), values[path] if read is None else read(values[path])
+        show(tap, name, shown, call, followed=path != last[tap])

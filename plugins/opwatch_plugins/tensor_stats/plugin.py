@@ -64,6 +64,7 @@ class TensorStats:
         self._pending = ReadoutQueue[_Pending](MOST_PENDING)
         self._evaluated = 0  # records of evaluation since the last step ended
         self._under_way = False  # A step has ended, so the run is worth more than its statistics.
+        self._is_followed = False  # the last value that was seen
         self._unreadable: set[str] = set()
         self._selected_by: dict[str, int] = {}
         is_due = Schedule(every_steps=config.every_steps)
@@ -71,6 +72,9 @@ class TensorStats:
             context.watch(selector, partial(self._see, number), is_due, in_graph=True)
 
     def _see(self, selector: int, selected: Selected) -> None:
+        if self._is_followed and not selected.followed:
+            self._scanners[selected.training].flush()
+        self._is_followed = selected.followed
         if not (selected.training or self._config.evaluation):
             return
         if (
@@ -96,7 +100,7 @@ class TensorStats:
         scanner, values = self._scanners[selected.training], None
         try:
             values = plain_tensor(tensor)
-            scanner.add(name, selected.kind, selected.call, tensor, values)
+            scanner.add(name, selected, tensor, values)
         except Exception as error:
             # A readable tensor is refused for want of CuPy, or by too low a memory cap.
             if values is not None and isinstance(error, OpwatchError) and not self._under_way:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from opwatch.plugin import Context, Readout, Slots
+from opwatch.plugin import Context, Readout, Selected, Slots
 from opwatch_plugins.tensor_stats import reference, row
 from opwatch_plugins.tensor_stats.kernel import Launcher
 from opwatch_plugins.tensor_stats.sources import Scanned, Sources
@@ -55,9 +55,10 @@ class StatsScanner:
         return len(self._scanned)
 
     def add(
-        self, name: str, kind: str, call: int, tensor: torch.Tensor, values: torch.Tensor
+        self, name: str, selected: Selected, tensor: torch.Tensor, values: torch.Tensor
     ) -> None:
-        """`values` is `plain_tensor(tensor)`."""
+        """`values` is `plain_tensor(tensor)`. If another follows, it may wait until `flush`."""
+        kind, call = selected.kind, selected.call
         dtype, shape = tensor.dtype, (values if tensor.is_nested else tensor).shape
         shape, size = getattr(tensor, "whole_shape", shape), values.numel()
         device = values.get_device() if size and values.is_cuda else _HOST
@@ -68,8 +69,13 @@ class StatsScanner:
             else:
                 slots, launcher = self._gpus.get(device) or self._open(values.device)
                 number = launcher.rows_taken
-                launcher.scan(values, slots)
+                launcher.scan(values, slots, may_wait=selected.followed)
             self._scanned.append((name, kind, call, dtype, shape, size, device, number))
+
+    def flush(self) -> None:
+        with self._lock:
+            for _, launcher in self._gpus.values():
+                launcher.flush()
 
     def collect(self) -> Scans:
         """Everything since the last call. Never waits."""
@@ -78,6 +84,7 @@ class StatsScanner:
             readouts = {}
             for device, (slots, launcher) in self._gpus.items():
                 if launcher.rows_taken:
+                    launcher.flush()
                     readouts[device], launcher.rows_taken = slots.collect(), 0
         if scanned != self._last.scanned:
             self._last = Sources(scanned)

@@ -1,4 +1,4 @@
-// Statistics of one tensor in one pass. `reference.py` states the same in PyTorch, and `row.py`
+// Statistics of a tensor in one pass. `reference.py` states the same in PyTorch, and `row.py`
 // names the words of the result. No float is added atomically, so a result repeats bit for bit.
 
 #ifndef ELEMENT
@@ -6,6 +6,9 @@
 #endif
 #ifndef STRIDED
 #define STRIDED 0
+#endif
+#ifndef JOBS
+#define JOBS 0  // if not 0, a launch scans up to so many dense tensors
 #endif
 #ifndef HISTOGRAM
 #define HISTOGRAM 0
@@ -274,16 +277,14 @@ struct Scan {
   }
 };
 
-struct Workspace {
-  u64 finished;  // blocks so far; the last one sets it back to 0
-  Summary blocks[1];
-};
-
 // After `head` elements come `rounds` x THREADS tiles that can be read 16 bytes at a time.
 // The head and whatever follows the tiles are read one by one. `row` starts zeroed.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, const float* table,
-             u64* row, Workspace* workspace, const __grid_constant__ Layout layout) {
+// This is block `own` of the tensor's `blocks`. They count themselves in `finished`, and the last
+// one sets that back to 0.
+__device__ __forceinline__ void
+scan_tensor(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, const float* table,
+            u64* row, u64* finished, Summary* summaries, const Layout& layout, unsigned own,
+            unsigned blocks) {
   __shared__ unsigned tallies[TALLIES];
   __shared__ Summary warps[THREADS / 32];
   __shared__ u64 print;
@@ -295,7 +296,7 @@ tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, cons
   Scan scan = {table, tallies};
   if constexpr (sizeof(Real) == 4) {
     // From the end, which the op that made the tensor has just left in the L2 cache.
-    for (i64 round = rounds - 1 - blockIdx.x; round >= 0; round -= gridDim.x) {
+    for (i64 round = rounds - 1 - own; round >= 0; round -= blocks) {
       const i64 first = head + round * (THREADS * TILE) + threadIdx.x * WIDTH;
       Tile tile;
       i64 positions[LOADS];
@@ -323,8 +324,8 @@ tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, cons
       }
     }
   }
-  const i64 tiled = rounds * (THREADS * TILE), threads = (i64)gridDim.x * THREADS;
-  for (i64 i = (i64)blockIdx.x * THREADS + threadIdx.x; i < size - tiled; i += threads) {
+  const i64 tiled = rounds * (THREADS * TILE), threads = (i64)blocks * THREADS;
+  for (i64 i = (i64)own * THREADS + threadIdx.x; i < size - tiled; i += threads) {
     const Place place = layout.locate(i < head ? i : i + tiled);
     scan.add_one(data[place.offset], place.position);
   }
@@ -343,18 +344,18 @@ tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, cons
   }
   if (FINGERPRINT && threadIdx.x == 0) atomicAdd(&row[PRINT], print);
 
-  if (gridDim.x > 1) {
+  if (blocks > 1) {
     if (threadIdx.x == 0) {
-      workspace->blocks[blockIdx.x] = summary;
+      summaries[own] = summary;
       __threadfence();
-      last = atomicAdd(&workspace->finished, 1ull) == gridDim.x - 1;
-      if (last) workspace->finished = 0, __threadfence();
+      last = atomicAdd(finished, 1ull) == blocks - 1;
+      if (last) *finished = 0, __threadfence();
     }
     __syncthreads();
     if (!last) return;
     summary = Summary::empty();
-    for (int i = threadIdx.x; i < gridDim.x; i += THREADS) {
-      const volatile Summary& block = workspace->blocks[i];
+    for (int i = threadIdx.x; i < blocks; i += THREADS) {
+      const volatile Summary& block = summaries[i];
       summary.merge({block.count, block.pivot, block.sum, block.squares, block.low, block.high});
     }
     summary.merge_block(warps);
@@ -367,3 +368,34 @@ tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, cons
     row[SQUARES] = __double_as_longlong(summary.squares - summary.sum * shift);
   }
 }
+
+#if JOBS
+struct Job {
+  const Bits* data;
+  i64 size, head, rounds;
+  u64* row;
+  i64 last_block;  // its blocks follow those of the job before
+};
+struct Jobs {
+  const float* table;
+  u64* finished;       // for each job
+  Summary* summaries;  // for each block
+  Job job[JOBS];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+tensor_stats(const __grid_constant__ Jobs jobs) {
+  int at = 0;
+  while (jobs.job[at].last_block <= blockIdx.x) ++at;
+  const Job& job = jobs.job[at];
+  const unsigned first = at ? jobs.job[at - 1].last_block : 0;
+  scan_tensor(job.data, job.size, job.head, job.rounds, jobs.table, job.row, jobs.finished + at,
+              jobs.summaries + first, Layout{1}, blockIdx.x - first, job.last_block - first);
+}
+#else
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+tensor_stats(const Bits* __restrict__ data, i64 size, i64 head, i64 rounds, const float* table,
+             u64* row, u64* finished, Summary* summaries, const __grid_constant__ Layout layout) {
+  scan_tensor(data, size, head, rounds, table, row, finished, summaries, layout, blockIdx.x, gridDim.x);
+}
+#endif
