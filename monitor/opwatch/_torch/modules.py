@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -77,3 +78,12 @@ def is_joined(ddp: nn.Module) -> bool:
 def communication_hooks(ddp: nn.Module) -> list[tuple[Callable[..., Any], Any]]:
     """Each hook that was registered with DDP, and its state."""
     return ddp._comm_hooks  # type: ignore[return-value]
+
+
+#: Of a module: what `module.compile()` has made, or None; and what its call runs without that.
+compiled_call, plain_call = attrgetter("_compiled_call_impl"), attrgetter("_call_impl")
+
+
+def is_pytorchs_call(function: object) -> bool:
+    """Whether it is `nn.Module.__call__` as PyTorch has it, which only picks one of those two."""
+    return function is vars(nn.Module)["_wrapped_call_impl"]

@@ -119,7 +119,11 @@ class Calls:
         """What stands in for `nn.Module.__call__`. Compiled code keeps it after we have left."""
         calls, thread, stack, models = self, self.thread, self.stack, self.models
         is_compiling, swap_compiler = torch.compiler.is_compiling, _torch.swap_compiler
-        is_dynamo = torch.compiler.is_dynamo_compiling
+        is_dynamo, is_pytorchs = (
+            torch.compiler.is_dynamo_compiling,
+            _torch.is_pytorchs_call(original),
+        )
+        compiled_call, plain_call = _torch.compiled_call, _torch.plain_call
 
         # PyTorch's profiler takes this frame for the original's, and crashes unless it has `self`.
         @_torch.not_compiled_itself
@@ -129,6 +133,8 @@ class Calls:
                 if probe is not None and _torch.is_traced_to_run():
                     return probe.trace(original, self, args, kwargs)
                 return original(self, *args, **kwargs)
+            if thread.passing and is_pytorchs and compiled_call(self) is None:
+                return plain_call(self)(*args, **kwargs)  # Most calls, and no frame is added.
             if thread.passing or is_compiling():
                 return original(self, *args, **kwargs)
             runner = run_detailed if calls.detailed and not stack else run
