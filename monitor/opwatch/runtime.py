@@ -324,8 +324,6 @@ class Runtime:
         elif not failed:
             self._rollback.after_forward()
         self.tape.model_returned(token.recorded, output, failed)
-        if not failed:
-            self._step_events.flush(wait=False)
 
     @contextmanager
     def recording_whole(
@@ -482,14 +480,14 @@ class Runtime:
         self.unmatched.after_step(self._taps.due(), worked=bool(record.updated or view.forwards))
         self._measured = self._summary.measured()
         if not view.decided_late:
-            self._log_step(view, hurried=self._decisions.has_drained and not skipped)
+            self._log_step(view)
         self.host.call("on_step_end", view)
         self.host.close_disabled()
         if skipped:
             self._rollback.restore_plugins()
 
-    def _log_step(self, step: Step, hurried: bool = False) -> None:
-        self._step_events.put(step, self._measured, hurried)
+    def _log_step(self, step: Step) -> None:
+        self._step_events.put(step, self._measured)
 
     def between_steps(self) -> None:
         """Switch the bus for the coming step, whose first ops come before it visibly begins."""

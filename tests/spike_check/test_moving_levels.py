@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, TensorDataset
 
+from helpers.gloo_ranks import run_ranks
 from helpers.spiking import data, found, mlp, monitor_for, problems, skipped, squared_error
 
 
@@ -226,3 +230,46 @@ def test_a_likelihood_that_is_too_sure_of_one_sample_is_no_warning():
             update(optimizer, F.gaussian_nll_loss(mean, wanted, F.softplus(spread)))
 
     assert watched(loop, seed=2) == []
+
+
+def diverge(in_step=lambda step, x: None, after_epoch=lambda model: None):
+    """From step 250 on, ever more noise is added to the gradients."""
+    torch.manual_seed(0)
+    model, loader = network(8, 8), DataLoader(TensorDataset(torch.randn(64 * 50, 8)), 64)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with monitor_for(decide="late", settings={}) as monitor:
+        for epoch in range(10):
+            for step, (x,) in enumerate(monitor.batches(loader), 50 * epoch):
+                in_step(step, x)
+                optimizer.zero_grad()
+                F.mse_loss(model(x), x + 0.3 * torch.randn_like(x)).backward()
+                for each in model.parameters():
+                    each.grad.add_(torch.randn_like(each), alpha=0.005 * max(step - 250, 0))
+                optimizer.step()
+            after_epoch(model)
+    return levels(problems(monitor))
+
+
+def test_drawing_samples_between_epochs_excuses_no_divergence():
+    @torch.no_grad()
+    def draw(model):
+        z = torch.randn(4, 8)
+        for _ in range(50):
+            z = 0.9 * model(z)
+
+    assert diverge(after_epoch=draw) == {("warning", "divergence")}
+
+
+def diverge_beside_a_sharded_teacher(rank, world):
+    teacher = network(8, 8).requires_grad_(False)
+    fully_shard(teacher, mesh=init_device_mesh("cpu", (world,)))
+
+    @torch.no_grad()
+    def ask(step, x):
+        teacher(x) if step < 200 else teacher.reshard()
+
+    return diverge(ask)
+
+
+def test_a_teacher_whose_memory_has_been_freed_is_not_read():
+    assert run_ranks(1, diverge_beside_a_sharded_teacher) == [{("warning", "divergence")}]

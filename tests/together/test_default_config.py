@@ -15,6 +15,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -377,11 +378,49 @@ def test_a_bad_buffer_stops_the_run_when_it_reaches_a_gradient(fused, device):
         script(monitor.batches)
 
 
-def test_bad_running_statistics_stop_the_run():
-    model, x = nn.Sequential(nn.BatchNorm1d(8), mlp()), torch.randn(8, 4, 8)
-    x[5] *= 1e25  # The variance overflows, and the layer's output is its bias.
-    with pytest.raises(opwatch.NonFiniteError, match="running_var"), opwatch.Monitor() as monitor:
+@pytest.mark.parametrize("count", [1, 30])
+def test_buffers_that_the_loop_fills_cost_one_update_however_often_they_are_bad(count, device):
+    model, x = mlp().to(device), torch.rand(12, 4, 8, device=device)
+    for number in range(count):
+        model.register_buffer(f"metric{number}", torch.zeros((), device=device))
+
+    def loss_of(batch):
+        loss = model(batch).square().mean()
+        for each in model.buffers():
+            each.data.fill_(float(batch.mean().log()))
+        return loss
+
+    x[5:] *= -1
+    with opwatch.Monitor() as monitor:
+        fit(model, monitor.batches(list(x)), loss_of)
+    assert [e["step"] for e in read_events(monitor.run_dir, "step") if e["skipped"]] == [5]
+
+
+def tally_on_ranks(rank, world):
+    model = nn.parallel.DistributedDataParallel(Tallying(in_place=True, is_used=False))
+    x = torch.rand(12, 4, 8)
+    x[5] = x[8] = 1 if rank else -1
+    with opwatch.Monitor() as monitor:
         fit(model, monitor.batches(list(x)), lambda batch: model(batch).square().mean())
+    dist.barrier()
+    return [(each["rank"], each["op"]) for each in read_events(monitor.run_dir, "nonfinite")]
+
+
+def test_a_bad_metric_that_ddp_sends_to_other_ranks_is_still_one_warning():
+    assert run_ranks(2, tally_on_ranks)[0] == [(0, "aten.div")]
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_bad_running_statistics_of_any_model_stop_the_run(spoiled):
+    models = [nn.Sequential(nn.BatchNorm1d(8), mlp()) for _ in range(2)]
+    x = torch.randn(8, 2, 4, 8)
+    x[5, spoiled] *= 1e25  # The variance overflows, and the layer's output is its bias.
+    optimizer = torch.optim.SGD([p for each in models for p in each.parameters()], 0.01, fused=True)
+    with pytest.raises(opwatch.NonFiniteError, match="running_var"), opwatch.Monitor() as monitor:
+        for batch in monitor.batches(list(x)):
+            optimizer.zero_grad()
+            sum(model(part).mean() for model, part in zip(models, batch, strict=True)).backward()
+            optimizer.step()
 
 
 @pytest.mark.parametrize("bad_steps", [1, 20])

@@ -48,8 +48,6 @@ class Decisions:
         models: Models,
         optimizers: Optimizers,
     ) -> None:
-        #: The host waited for a GPU to decide the last update, which left that with little to do.
-        self.has_drained = False
         self._machine, self._host, self._taps = machine, host, taps
         self._agreement, self._quorum, self._rollback = agreement, quorum, rollback
         self._can_repeat, self._warn = can_repeat, warn
@@ -76,12 +74,10 @@ class Decisions:
                 self._late.resolve()
             self._control, self._norms, self._listed, self._total = control, None, None, []
             self._agreement.concern(control.parameters)
-            self.has_drained = False
             if record.decision is Decision.APPLY and (checks := self._collect(step, control)):
                 checks.join()
                 if not self._leave_to_device(step, record, control, checks):
                     checks.decide(checks.wait())
-                self.has_drained = checks.are_on_gpu and not self._is_left_to_device
         if self._gated is None:  # The engine may free its gradients as it goes.
             self._listed = None
             self._shards.hide_gradients()

@@ -59,11 +59,6 @@ class Checks:
             joined = torch.stack([each.to(first).reshape(()) for each in on_gpu]) if rest else first
             self._readout = Readout.of(joined)
 
-    @property
-    def are_on_gpu(self) -> bool:
-        """After `join`, whether `wait` would wait for a GPU."""
-        return self._readout is not None
-
     def any_on(self, device: torch.device) -> Tensor | None:
         """After `join`, whether any is raised, as a float32 scalar. None if the host must say."""
         on_gpu = _on_gpu(self._flags)

@@ -71,13 +71,11 @@ class StepEvents:
         self._log = log
         self._held = ReadoutQueue[tuple[dict[str, Any], Measured]](limit=2)
 
-    def put(self, step: Step, measured: Measured, hurried: bool) -> None:
-        """When `hurried`, the GPU may be idle, so the event is left for the next `flush`."""
+    def put(self, step: Step, measured: Measured) -> None:
         fields = {"step": step.index, **measured.timing, **_results_of(step)}
         readouts = [measured.rate, *(each.readout for each in measured.norms)]
         self._held.put((fields, measured), *(r for r in readouts if isinstance(r, Readout)))
-        if not hurried or len(self._held) > 1:
-            self.flush(wait=False)
+        self.flush(wait=False)
 
     def flush(self, wait: bool = True) -> None:
         for fields, (_, rate, norms) in self._held.take(wait):

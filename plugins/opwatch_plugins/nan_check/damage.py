@@ -70,8 +70,8 @@ class DamageCheck:
         self.given_up.add(damage.to.name)
 
     def overlook(self, labels: Sequence[str]) -> None:
-        """Let the buffers among these hold anything from now on."""
-        self._tolerated |= {label: _ANY for label in labels if label.startswith("buffer:")}
+        """Let these hold anything from now on."""
+        self._tolerated |= dict.fromkeys(labels, _ANY)
         self._any_tolerated = True
 
     def holds_reported_ruin(self) -> bool:

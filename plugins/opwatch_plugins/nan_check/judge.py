@@ -12,7 +12,6 @@ from opwatch import NonFiniteError
 from opwatch.plugin import Context, Finding, Step
 from opwatch_plugins.nan_check.config import NanCheckConfig
 from opwatch_plugins.nan_check.damage import Damage, DamageCheck
-from opwatch_plugins.nan_check.describe import MAX_LISTED_TENSORS
 from opwatch_plugins.nan_check.diagnosis import HARMLESS, Diagnosis, Standing, Verdict, is_scaled
 from opwatch_plugins.nan_check.ledger import Ledger
 from opwatch_plugins.nan_check.reporter import Reporter, is_notable
@@ -55,6 +54,9 @@ class Judge:
         self.warnings_in_a_row = 0
         #: An update with bad gradients went ahead, so bad weights are no news.
         self.let_through = False
+        #: The device has put a bad buffer back before it was named, so the host must see the next.
+        self.seeks_buffer = False
+        self._lost_gradients = False  # in the step that was decided late
 
     def traced(self, step: Step, damage: Sequence[Damage]) -> None:
         scaled = is_scaled(step, damage)
@@ -97,7 +99,7 @@ class Judge:
             if self._lowest(step, probe)[0] == Standing.HARMLESS:
                 return
             verdict = probe
-        is_spared = self._is_spared(step, damage) or self._spares_buffers(step, verdict)
+        is_spared = self._is_spared(step, damage) or self._spared_buffers(step, verdict, damage)
         action = "warn" if is_spared else self._config.action
         if obstacle is not None and self._is_already_reported(step):
             self.conclude(step, HARMLESS, damage)
@@ -129,7 +131,7 @@ class Judge:
             verdict = self._diagnosis.untraced(weights, step.forwards, updated_in)
             self.conclude(step, verdict.noting(note), weights)
             return
-        first = self._diagnosis.from_remains(step, gradients)
+        first, self._lost_gradients = self._diagnosis.from_remains(step, gradients), bool(gradients)
         if obstacle := next(filter(None, _share(step, step.why_no_rerun)), None):
             self.conclude(step, first.noting(f"the step could not be run again: {obstacle}"), [])
         else:
@@ -162,7 +164,8 @@ class Judge:
                 self._give_up(damage)
                 self.let_through |= standing == Standing.HARMLESS and not lasting
             return
-        if is_buffers_only := not lasting and self._spares_buffers(step, verdict):
+        buffers = None if lasting else self._spared_buffers(step, verdict, damage)
+        if buffers is not None:
             action, note = "warn", "only a buffer is bad and no gradient, so training goes on"
         else:
             action, note = self._action(step, standing, lasting, damage)
@@ -177,8 +180,9 @@ class Judge:
             raise NonFiniteError(finding or Finding.from_dict(next(filter(None, texts))))
         if action == "skip" and step is not None:
             step.skip()
-        elif is_buffers_only:
-            self._check.overlook(verdict.finding.damage if verdict.finding else [])
+        elif buffers is not None:
+            self._check.overlook(buffers)
+            self.seeks_buffer = not buffers
         else:
             self._go_on(damage, lasting)
 
@@ -196,7 +200,10 @@ class Judge:
     ) -> None:
         verdict, left_out = self._rerun(step, optimizers, zero_gradient=False)
         if self._lowest(step, verdict)[0] in _NO_FAULT:
-            verdict = self._after_clean_run(step, verdict, first, step.why_inexact, left_out)
+            if self._spared_buffers(step, first, damage) is None:
+                verdict = self._after_clean_run(step, verdict, first, step.why_inexact, left_out)
+            elif not self._is_explained(step, verdict):
+                verdict = first  # The loop or another rank may have written the buffer.
         elif first.finding is not None and not step.decided_late:
             verdict = verdict.with_damage(first.finding.damage)  # that of the loop's own run
         self.conclude(step, verdict, damage)
@@ -211,9 +218,7 @@ class Judge:
     ) -> Verdict:
         if any(_share(step, bool(first.finding and first.finding.op))):
             return first  # from a run without the loss scale
-        # The second run may have shown a mask, or a value that has been reported already.
-        explained = second.standing == Standing.ROUTINE or self._check.explained
-        if any(_share(step, explained)):
+        if self._is_explained(step, second):
             return second
         if left_out := next(filter(None, _share(step, left_out)), None):
             if self._is_already_reported(step):
@@ -231,6 +236,10 @@ class Judge:
             f"run again, the step came out clean, {why}; every op is checked for the next "
             f"{ARMED_STEPS} steps"
         )
+
+    def _is_explained(self, step: Step, second: Verdict) -> bool:
+        """A second run may have shown a mask, or a value that has been reported already."""
+        return any(_share(step, second.standing == Standing.ROUTINE or self._check.explained))
 
     def _rerun(
         self, step: Step, optimizers: Sequence[Optimizer], zero_gradient: bool
@@ -263,15 +272,21 @@ class Judge:
         has_patience = self.warnings_in_a_row < config.max_skips
         return all(_share(step, passes and has_patience and step.overflowed))
 
-    def _spares_buffers(self, step: Step | None, verdict: Verdict) -> bool:
-        """Whether `only_ruin` lets this damage pass, until it reaches a gradient."""
+    def _spared_buffers(
+        self, step: Step | None, verdict: Verdict, damage: Sequence[Damage]
+    ) -> list[str] | None:
+        """If `only_ruin` lets the step pass for want of a bad gradient, all ranks' bad buffers."""
         if not self._config.only_ruin or self._config.action != "raise" or step is None:
-            return False
-        labels = [] if verdict.finding is None else verdict.finding.damage
-        spared = [e for e in labels if e.startswith("buffer:") and not e.endswith(_OF_NORM_LAYERS)]
-        is_all = len(labels) < MAX_LISTED_TENSORS and {*labels} <= {*spared, "loss"}
-        passes, has_any = zip(*_share(step, [is_all, bool(spared)]), strict=True)
-        return all(passes) and any(has_any)
+            return None
+        labels = [each.to.label for each in damage]
+        if step.decided_late and verdict.finding is not None:  # Only a rerun has seen them.
+            labels = verdict.finding.damage
+        buffers = [each for each in labels if each.startswith("buffer:")]
+        ruins = any(each.rstrip("'").endswith(_OF_NORM_LAYERS) for each in buffers)
+        ruins |= self._lost_gradients if step.decided_late else not {*labels} <= {*buffers, "loss"}
+        anywhere, named = zip(*_share(step, [ruins, buffers]), strict=True)
+        spared = [label for own in named for label in own]
+        return spared if (spared or step.decided_late) and not any(anywhere) else None
 
     def _action(
         self, step: Step | None, standing: int, lasting: bool, damage: Sequence[Damage]

@@ -192,7 +192,8 @@ class NanCheck:
     def _always_withholds(self, step: Step) -> bool:
         """Whether any alarm ends in a skip or an error, and its diagnosis can wait for a step."""
         is_traced = self._traces(step.index) or self._traces(step.index + 1)
-        return not (is_traced or self._config.action == "warn" or self._scope.is_narrowed)
+        may_go_on = self._config.action == "warn" or self._judge.seeks_buffer
+        return not (is_traced or may_go_on or self._scope.is_narrowed)
 
     def _decide(
         self,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opwatch.plugin import Context, ModelCall, tensor_version, tensors_in
+from opwatch.plugin import Batch, Context, ModelCall, tensor_version, tensors_in
 from opwatch_plugins.spike_check.signals import Signals
 
 _SETTLING = 20  # steps after a restart, until the usual level is the new one
@@ -32,6 +33,8 @@ class Shifts:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._updates = self._rows = self._actions = 0
+        self._possible_actions = 0  # since the last update
+        self._dataset: weakref.ref[object] | None = None  # the one that was last looked at
         self._calls, self._fewest_calls = 0.0, math.inf  # of models in a pass, smoothed
         self._restarts = deque[int](maxlen=_RESTARTS)
         self._happened_at: dict[str, int] = {}
@@ -54,14 +57,15 @@ class Shifts:
         if given is None or given.dtype == torch.long or given.is_nested:
             return
         if 4 * (given.shape[0] if given.dim() > 1 else 1) <= self._rows:
-            self._actions += 1
-            self._note("acted")
+            self._possible_actions += 1
 
     def before_update(self, signals: Signals) -> None:
         self._updates += 1
         if signals.passes:
             last = signals.passes[-1]
             self._rows = last.size or 1
+            if self._possible_actions or self._updates == 1:
+                self._count_actions(last.batch)
             if last.call_count != self._calls:
                 self._calls += (last.call_count - self._calls) / min(self._updates, _LOOK)
                 self._fewest_calls = min(self._fewest_calls, self._calls)
@@ -109,6 +113,17 @@ class Shifts:
             return "Around then the loop set weights or let the model act, as for a new task"
         return None
 
+    def _count_actions(self, batch: Batch | None) -> None:
+        """A model that goes on training on the same data set was only being sampled."""
+        calls, self._possible_actions = self._possible_actions, 0
+        dataset = drawn[0] if batch is not None and (drawn := batch.drawn) else None
+        before, self._dataset = None if self._dataset is None else self._dataset(), None
+        with suppress(TypeError):  # None and lists take no weak reference.
+            self._dataset = weakref.ref(dataset)
+        if calls and (dataset is None or dataset is not before):
+            self._actions += calls
+            self._note("acted")
+
     def _note(self, what: str) -> None:
         step = self._context.step
         # The first time counts from the run's first update.
@@ -143,7 +158,9 @@ class Shifts:
 
 def _is_plain(weight: Tensor) -> bool:
     is_dense = type(weight) is nn.Parameter and weight.layout == torch.strided
-    return is_dense and weight.is_floating_point() and not weight.is_meta and weight.is_contiguous()
+    is_dense = is_dense and weight.is_floating_point() and weight.is_contiguous()
+    # FSDP2 frees the memory of a weight that it has gathered.
+    return is_dense and not weight.is_meta and weight.untyped_storage().nbytes() > 0
 
 
 def _first_values(weight: Tensor) -> Tensor:
