@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from opwatch.batches.evidence import equal_rows, ranks, same_values
+from opwatch.batches.evidence import equal_ranks, equal_rows, same_values
 from opwatch.batches.samples import BatchRows, Held
 
 _FEWEST_RANKED = 16  # values; fewer may have the same ranks by chance
@@ -105,7 +105,7 @@ def _matches(given: Tensor, original: Tensor) -> Iterator[tuple[list[list[int]],
     """Ways to read each row of `given` as rows of `original`, each with its first token's place."""
     count, each = len(original), len(given) // len(original)
     if given.numel() == original.numel() and len(given) % count == 0:
-        distinct = count == 1 or len(equal_rows(original[:1], original)[0]) < count
+        distinct = count == 1 or not all(same_values(row, original[0]) for row in original[1:])
         if distinct and same_values(given, original.reshape(given.shape)):
             yield [[at // each] for at in range(len(given))], 0 if each == 1 else None
             return
@@ -115,7 +115,7 @@ def _matches(given: Tensor, original: Tensor) -> Iterator[tuple[list[list[int]],
         yield equal_rows(given, original), 0
         is_large = count > 2 and given.numel() >= _FEWEST_RANKED and given[0].numel() > 2
         if len(given) == count and is_large and given.is_floating_point():
-            equal = equal_rows(ranks(given), ranks(original))
+            equal = equal_ranks(given, original)
             if all(equal):
                 yield equal, 0
     elif given.dim() == original.dim() and given.shape[2:] == original.shape[2:]:
