@@ -59,6 +59,7 @@ def measure(name, options, barrier, turn, results):
                     workload.step(next(batches))
                 times.append((now() - start) / options.steps)
                 torch.cuda.empty_cache()
+    print(f"{name}: rounds of", *(f"{1000 * each:.1f}" for each in times), "ms", flush=True)
     results[name] = statistics.mean(times)
 
 

@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,13 @@ def train(model, batches):
     return [(p.to_local() if isinstance(p, DTensor) else p).detach() for p in model.parameters()]
 
 
+def meet(rank, world):
+    """Through files: a rank that exits right after an NCCL barrier can cut the other's off."""
+    Path(f"finished-{rank}").touch()
+    while len(list(Path().glob("finished-*"))) < world:
+        time.sleep(0.01)
+
+
 def skip_a_bad_batch(rank, world, setup, device):
     wrap = globals()[setup](device)
     batches = poisoned_batches(device, *[2] * rank, first_id=100 * rank)
@@ -60,7 +68,7 @@ def skip_a_bad_batch(rank, world, setup, device):
     model = wrap(Regressor().to(device))
     with checked(model, mode="replay", action="skip", config={"sample_id": "id"}) as monitor:
         assert same_state(train(model, monitor.batches(batches)), expected)
-    dist.barrier()
+    meet(rank, world)
     return [(e["rank"], e["step"], e["op"], e["samples"]) for e in logged(monitor)]
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save
+from safetensors.torch import save_file
 
 from opwatch.bundle.encoding import INDEX_FILE, TENSOR_FILE, VERSION, Packer, Unfit
 from opwatch.finding import Finding
@@ -60,9 +61,11 @@ def save_bundle(
 
     folder.mkdir(parents=True)
     try:
-        # Not `save_file`, whose file only its owner can read, whatever the umask.
-        (folder / TENSOR_FILE).write_bytes(save(packer.tensors))
+        save_file(packer.tensors, folder / TENSOR_FILE)
         (folder / INDEX_FILE).write_text(json.dumps(index, allow_nan=False), encoding="utf-8")
+        # `save_file` lets only the owner read, whatever the umask.
+        with suppress(OSError):  # Some file systems have no modes.
+            shutil.copymode(folder / INDEX_FILE, folder / TENSOR_FILE)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise OSError(str(error)) from error
