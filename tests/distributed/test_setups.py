@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from helpers.checking import Regressor, checked, logged, poisoned_batches, same_state
 from helpers.gloo_ranks import run_ranks
 from helpers.probes import monitor_with, plugin_that
+from helpers.webhooks import wait_for
 
 DDP = nn.parallel.DistributedDataParallel
 
@@ -57,8 +58,7 @@ def train(model, batches):
 def meet(rank, world):
     """Through files: a rank that exits right after an NCCL barrier can cut the other's off."""
     Path(f"finished-{rank}").touch()
-    while len(list(Path().glob("finished-*"))) < world:
-        time.sleep(0.01)
+    wait_for(lambda: len(list(Path().glob("finished-*"))) == world)
 
 
 def skip_a_bad_batch(rank, world, setup, device):

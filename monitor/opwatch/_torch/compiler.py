@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from opwatch._torch.dispatch import dispatch_modes
 from opwatch._torch.tensors import is_transformed
 
 _C: Any = torch._C
@@ -130,20 +131,16 @@ def run_once_in_order(op: Any) -> Callable[..., Any]:
 
 
 def skip_dispatcher(op: Any, run: Callable[..., Any]) -> None:
-    """Let a compiled graph call `run`, which implements `op`, in a third of the time.
+    """Let a compiled graph call `run`, which implements `op`, without the dispatcher's cost.
 
     The op's first argument is a tensor, which a tracer replaces with a subclass.
     """
-    dispatched, modes, is_profiled = (
-        op._op,
-        _C._len_torch_dispatch_stack,
-        _C._autograd._profiler_enabled,
-    )
+    dispatched, is_profiled = op._op, _C._autograd._profiler_enabled
 
     @not_compiled_itself
     def call(*args: Any, **kwargs: Any) -> Any:
         is_plain = not kwargs and type(args[0]) is torch.Tensor
-        if not is_plain or torch.is_grad_enabled() or modes() or is_profiled():
+        if not is_plain or torch.is_grad_enabled() or dispatch_modes() or is_profiled():
             return dispatched(*args, **kwargs)
         compiler = swap_compiler(None)
         try:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -77,7 +77,7 @@ class Evidence:
         self, batch: Batch | None, copy: Callable[[Tensor], Tensor], calls: bool
     ) -> Evidence:
         """With a shrunk `copy` of each field, and with `calls` of each input too."""
-        once, other = _once(lambda tensor: copy(shrunk(tensor))), Evidence(self.permuted)
+        once, other = cache(lambda tensor: copy(shrunk(tensor))), Evidence(self.permuted)
         other._fields = _mapped(self.fields(batch), once)
         other.calls = [replace(c, inputs=_mapped(c.inputs, once)) for c in self.calls if calls]
         return other
@@ -94,7 +94,7 @@ class Arrangement:
     def __init__(
         self, evidence: Evidence, batch: Batch | None, size: int, probes: bool = True
     ) -> None:
-        once = _once(on_host)
+        once = cache(on_host)  # A field of the batch is often an input of the model too.
         self._calls = [replace(c, inputs=_mapped(c.inputs, once)) for c in evidence.calls]
         fields = _mapped(evidence.fields(batch), once)
         self._sequence_first = any(call.has_sequence_first_layer for call in self._calls)
@@ -271,18 +271,6 @@ def _agreed(options: list[Sample | None]) -> Sample | None:
 
 def _held(tensor: Tensor, with_values: bool) -> Held:
     return Held(tuple(tensor.shape), tensor if with_values else None, tensor.is_floating_point())
-
-
-def _once(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """A field of the batch is often an input of the model too."""
-    made: dict[int, Tensor] = {}
-
-    def once(tensor: Tensor) -> Tensor:
-        if id(tensor) not in made:
-            made[id(tensor)] = change(tensor)
-        return made[id(tensor)]
-
-    return once
 
 
 def _mapped(held: Mapping[str, Held], change: Callable[[Tensor], Tensor]) -> dict[str, Held]:

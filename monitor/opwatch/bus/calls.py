@@ -119,10 +119,8 @@ class Calls:
         """What stands in for `nn.Module.__call__`. Compiled code keeps it after we have left."""
         calls, thread, stack, models = self, self.thread, self.stack, self.models
         is_compiling, swap_compiler = torch.compiler.is_compiling, _torch.swap_compiler
-        is_dynamo, is_pytorchs = (
-            torch.compiler.is_dynamo_compiling,
-            _torch.is_pytorchs_call(original),
-        )
+        is_dynamo = torch.compiler.is_dynamo_compiling
+        is_pytorchs = _torch.is_pytorchs_call(original)
         compiled_call, plain_call = _torch.compiled_call, _torch.plain_call
 
         # PyTorch's profiler takes this frame for the original's, and crashes unless it has `self`.

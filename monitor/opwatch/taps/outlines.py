@@ -35,8 +35,6 @@ def flatten(value: Any) -> tuple[list[Tensor], Any]:
 
 def filled(outline: Any, tensors: dict[int, Tensor]) -> Any:
     """The value again. An empty tensor stands in for each that is not given."""
-    if type(outline) is int:
-        return tensors.get(outline, _STAND_IN)
     return _map(outline, lambda leaf: tensors.get(leaf, _STAND_IN) if type(leaf) is int else leaf)
 
 

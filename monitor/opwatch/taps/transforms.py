@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opwatch.bus.dispatch import Bus
@@ -54,12 +53,13 @@ def change(tap: Tap, name: str, key: str, tensor: Tensor, call: Call, bus: Bus) 
 
 def change_parts(taps: Iterable[Tap], path: str, value: Any, call: Call, bus: Bus) -> Any:
     for tap in taps:
-        # Most modules take one tensor and give one, and the general walk is slow.
-        whole = tap.selector.pick is None
-        if whole and isinstance(value, Tensor):
+        if tap.selector.pick is None and isinstance(value, Tensor):
             value = change(tap, name_of(tap.selector.kind, path), "", value, call, bus)
-        elif whole and type(value) is dict and len(value) == 1 and torch.is_tensor(value.get(0)):
-            value = {0: change(tap, name_of(tap.selector.kind, path), "0", value[0], call, bus)}
+        elif (only := _only_entry(tap, value)) is not None:
+            key, tensor = only
+            value = {
+                key: change(tap, name_of(tap.selector.kind, path), str(key), tensor, call, bus)
+            }
         else:
             changed = {
                 key: change(tap, name, key, tensor, call, bus)
@@ -85,11 +85,17 @@ def change_gradients(
 
 def tensors_of(tap: Tap, path: str, value: Any) -> Iterator[tuple[str, str, Tensor]]:
     """Like `parts`, but a pick that holds several tensors gives each of them."""
-    if tap.selector.pick is None and type(value) is dict and len(value) == 1:
-        ((key, only),) = value.items()
-        if type(only) is Tensor:
-            yield str(key), name_of(tap.selector.kind, path), only
-            return
+    if (only := _only_entry(tap, value)) is not None:
+        yield str(only[0]), name_of(tap.selector.kind, path), only[1]
+        return
     for key, name, part in parts(tap, path, value):
         for inner, tensor in tensors_in(part):
             yield (dotted(key, inner), f"{name}.{inner}", tensor) if inner else (key, name, tensor)
+
+
+def _only_entry(tap: Tap, value: Any) -> tuple[Any, Tensor] | None:
+    """Most modules take one tensor, and the general walk is slow."""
+    if tap.selector.pick is None and type(value) is dict and len(value) == 1:
+        [(key, only)] = value.items()
+        return (key, only) if isinstance(only, Tensor) else None
+    return None
